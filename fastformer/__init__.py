@@ -9,7 +9,7 @@ if _torch.__version__ < _version.OLDEST_TORCH:  # TorchVersion compares as a ver
         f"fastformer needs torch {_version.OLDEST_TORCH} or later, and found {_torch.__version__}"
     )
 
-from fastformer import nn
+from fastformer import models, nn
 from fastformer.acceleration import accelerate
 from fastformer.backends.choice import use_backend
 from fastformer.backends.tracing import trace
@@ -25,6 +25,7 @@ __all__ = [
     "attention",
     "feed_forward",
     "linear_cross_entropy",
+    "models",
     "nn",
     "packed_attention",
     "scaled_dot_product_attention",

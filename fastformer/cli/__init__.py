@@ -1,17 +1,23 @@
 """The `fastformer` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 from fastformer import __version__
-from fastformer.cli import bench, check, compile, info
+from fastformer.cli import bench, check, compile, info, train_translation, translate
 from fastformer.cli.options import UsageError
+from fastformer.models.folders import FolderError, MissingExtraError
+from fastformer.recipes.text_files import InputError
 
 _COMMANDS = {
     "bench": (bench, "time fastformer beside stock PyTorch, after checking its results"),
     "check": (check, "hold every op on this device to the accuracy rule"),
     "compile": (compile, "compile the GPU kernels for an architecture, without a GPU"),
     "info": (info, "show the versions, the hardware and the back ends chosen"),
+    "train-translation": (train_translation, "train an encoder-decoder on parallel text"),
+    "translate": (translate, "translate each line of a file or of standard input"),
 }
 
 
@@ -30,5 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _COMMANDS[args.command][0].run(args)
     except UsageError as error:
         commands.choices[args.command].error(str(error))
+    except BrokenPipeError:  # the reader has gone, as `head` does; Python would flush again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (InputError, FolderError, MissingExtraError, OSError) as error:
+        print(f"fastformer {args.command}: error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,1 @@
+"""Training recipes: one loop, its checkpoints, and the data of each task."""

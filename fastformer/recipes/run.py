@@ -1,0 +1,127 @@
+"""One training run: its folder, and the processes that share it under torchrun."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from fastformer.models import folders
+from fastformer.recipes import checkpoints
+from fastformer.recipes.settings import Settings
+from fastformer.recipes.text_files import InputError
+
+METRICS, _LOCK = "metrics.jsonl", ".lock"
+Shared = TypeVar("Shared")
+
+
+class Run(ExitStack):
+    """A context manager. Nothing is written before `claim`, so bad input leaves no trace.
+
+    `checkpoint` is the folder to take the model and its tokenizer from, or None for a new run.
+    Entering seeds torch, so a model built inside is the same in every process.
+    """
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        super().__init__()
+        self.folder, self.settings, self.started = folder, settings, time.monotonic()
+        self.rank = int(os.environ.get("RANK", 0))
+        self.processes = int(os.environ.get("WORLD_SIZE", 1))
+        self.checkpoint = self._find_checkpoint()
+        self.state: dict[str, Any] = {}
+        if self.checkpoint:
+            self.state = folders.read_json(self.checkpoint / checkpoints.STATE)
+        self.identity: dict[str, Any] = {}
+        self.depends_on(settings.fixed())
+
+    def __enter__(self) -> "Run":
+        device = self.settings.device
+        if device.type == "cuda":
+            self.enter_context(torch.cuda.device(device))
+        if self.processes > 1:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            self.callback(dist.destroy_process_group)
+        torch.manual_seed(self.settings.seed)
+        return self
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def depends_on(self, facts: Mapping[str, Any]) -> None:
+        """Records options and digests of the data, and refuses to resume with other ones."""
+        for name, value in json.loads(json.dumps(dict(facts))).items():
+            before = self.state.get("identity", {}).get(name, value)
+            if before != value:
+                raise InputError(
+                    f"cannot resume {self.folder}: it was started with {name} {before}, not {value}"
+                )
+            self.identity[name] = value
+
+    def once(self, make: Callable[[], Shared]) -> Shared:
+        """The main process's result in every process, as training a vocabulary may not repeat."""
+        result: list[Any] = [make() if self.is_main else None]
+        if self.processes > 1:
+            dist.broadcast_object_list(result)
+        return result[0]
+
+    def say(self, message: str) -> None:
+        if self.is_main:
+            tqdm.write(message, file=sys.stderr)
+
+    def claim(self) -> None:
+        """Takes the folder, and drops what was logged after the checkpoint to be resumed."""
+        if not self.is_main:
+            return
+        filelock = folders.require("filelock")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"another process is training in {self.folder}") from None
+        if self._find_checkpoint() != self.checkpoint:
+            raise InputError(f"another process has just trained in {self.folder}")
+        with open(self.folder / METRICS, "a+b") as log:
+            log.seek(0)
+            log.truncate(sum(map(len, filter(self._precedes_checkpoint, log))))
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        if self.is_main:
+            with open(self.folder / METRICS, "a", encoding="utf-8") as log:
+                print(json.dumps(record), file=log)
+
+    def _precedes_checkpoint(self, line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and json.loads(line)["step"] <= self.state.get("step", 0)
+        except (ValueError, KeyError, TypeError):
+            return False
+
+    def _find_checkpoint(self) -> Path | None:
+        folder = self.folder
+        if not folder.exists():
+            return None
+        if not folder.is_dir():
+            raise InputError(f"{folder} is a file, not a folder")
+        if found := checkpoints.by_step(folder):
+            if self.settings.resume:
+                return found[max(found)]
+            raise InputError(
+                f"{folder} already holds a run, at step {max(found)}: "
+                "add --resume to continue it, or choose another --out"
+            )
+        # A run that died before its first checkpoint has left nothing of value.
+        names = {path.name for path in folder.iterdir()}
+        if _LOCK in names:
+            names -= {_LOCK, METRICS, checkpoints.FOLDER}
+        if names:
+            raise InputError(
+                f"{folder} holds {min(names)} and no checkpoint to resume: choose another --out"
+            )
+        return None

@@ -1,0 +1,36 @@
+"""What the training loop needs to know about a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+Example = TypeVar("Example")
+
+
+class Task(ABC, Generic[Example]):
+    """A model and its data. When a run resumes, `model` must be loaded from `run.checkpoint`."""
+
+    model: nn.Module
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Sequence[Sequence[Example]]:
+        """One batch for each step. They must depend on nothing but the seed and the epoch."""
+
+    @abstractmethod
+    def tokens(self, example: Example) -> int:
+        """For splitting batches, and for tokens a second."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, part: Sequence[Example], batch: Sequence[Example]) -> Tensor:
+        """The share of the batch's loss that falls on `part`. `model` may be wrapped by DDP."""
+
+    @abstractmethod
+    def validate(self) -> dict[str, float]:
+        """Empty without validation data. Called in evaluation mode, without gradients."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes the model and its tokenizer."""

@@ -1,0 +1,215 @@
+"""The training loop of every recipe."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from fastformer.models import folders
+from fastformer.recipes import checkpoints
+from fastformer.recipes.optimization import Updater, autocast
+from fastformer.recipes.run import Run
+from fastformer.recipes.task import Task
+from fastformer.recipes.text_files import InputError
+
+_LOG_EVERY = 10
+
+
+@dataclass
+class _Progress:
+    step: int = 0
+    epoch: int = 0
+    position: int = 0  # batches done in this epoch
+    seconds: float = 0.0  # over all invocations
+
+
+def train(task: Task[Any], run: Run) -> dict[str, Any]:
+    """Trains, and leaves the result in the run's folder. Returns its validation metrics.
+
+    Ctrl-C and SIGTERM end the step, save a checkpoint and raise KeyboardInterrupt.
+    """
+    run.claim()
+    loop = _Loop(task, run)
+    with _catching_interrupts() as interrupt:
+        loop.train(interrupt)
+    return loop.finish() if run.is_main else {}
+
+
+class _Loop:
+    def __init__(self, task: Task[Any], run: Run) -> None:
+        self.task, self.run, self.settings = task, run, run.settings
+        self.updater = Updater(task, run)
+        self.progress = _Progress()
+        if run.checkpoint:
+            self.progress = _Progress(**{f.name: run.state[f.name] for f in fields(_Progress)})
+            checkpoints.load_optimizer(run.checkpoint, task.model, self.updater.optimizer)
+            if run.state["loss_scaler"]:
+                self.updater.scaler.load_state_dict(run.state["loss_scaler"])
+            run.say(f"Resuming from {run.checkpoint}")
+        self.saved_step, self.earlier_seconds = self.progress.step, self.progress.seconds
+        self.window: list[tuple[float, int, float]] = []  # loss, tokens and seconds of each step
+
+        # Epochs may differ in length by a few batches, so with `epochs` this is approximate.
+        self.total_steps = self.settings.max_steps or 0
+        if self.settings.epochs:
+            steps = self.settings.epochs * len(task.batches(0))
+            self.total_steps = min(steps, self.total_steps or steps)
+
+    def train(self, interrupt: threading.Event) -> None:
+        run, settings, progress = self.run, self.settings, self.progress
+        interrupted = False
+        with tqdm(
+            initial=progress.step,
+            total=self.total_steps,
+            unit="step",
+            mininterval=1,
+            dynamic_ncols=True,
+            disable=not run.is_main,
+        ) as bar:
+            for batch in self._batches():
+                progress.step += 1
+                rate = settings.rate_at(progress.step, self.total_steps)
+                interrupted, out_of_time = self._step(batch, rate, interrupt)
+                is_last = interrupted or out_of_time or progress.step == self.total_steps
+                bar.set_postfix_str(self._summary(), refresh=False)
+                bar.update()
+                if is_last or progress.step % _LOG_EVERY == 0:
+                    self._log(learning_rate=rate, **self._means())
+                    self.window.clear()
+                if not is_last and progress.step % settings.validate_every == 0:
+                    self._validate()
+                if progress.step % settings.save_every == 0:
+                    self._save()
+                if interrupted or out_of_time:
+                    break
+        self._save()
+        if interrupted:
+            run.say(f"Saved step {progress.step}. Add --resume to the command to continue.")
+            raise KeyboardInterrupt
+
+    def finish(self) -> dict[str, Any]:
+        run, settings = self.run, self.settings
+        averaged = checkpoints.worth_averaging(run.folder, settings.save_every, settings.average)
+        if len(averaged) > 1:
+            self.task.model.load_state_dict(checkpoints.mean_weights(list(averaged.values())))
+        metrics = self._validate(averaged_steps=list(averaged))
+        result = {**asdict(self.progress), "averaged_steps": list(averaged), **metrics}
+        with folders.atomic_write(run.folder) as staging:
+            self.task.save(staging)
+            folders.write_json(staging / checkpoints.RESULT, result | {"identity": run.identity})
+        run.say(f"Saved the model to {run.folder}")
+        return metrics
+
+    def _batches(self) -> Iterator[Sequence[Any]]:
+        progress, settings = self.progress, self.settings
+        while progress.epoch < (settings.epochs or math.inf):
+            batches = self.task.batches(progress.epoch)
+            if not len(batches):
+                raise InputError("there is nothing to train on")
+            for batch in batches[progress.position :]:
+                if progress.step >= (settings.max_steps or math.inf):
+                    return
+                progress.position += 1
+                yield batch
+            progress.epoch, progress.position = progress.epoch + 1, 0
+
+    def _step(
+        self, batch: Sequence[Any], rate: float, interrupt: threading.Event
+    ) -> tuple[bool, bool]:
+        """Returns whether any process was interrupted, and whether any is out of time."""
+        started = time.monotonic()
+        sizes = [self.task.tokens(example) for example in batch]
+        share = self.updater.update(batch, sizes, self.progress.step, rate)
+        is_late = time.monotonic() - self.run.started >= 60 * (
+            self.settings.max_minutes or math.inf
+        )
+        shared = torch.cat((share[None], share.new_tensor([interrupt.is_set(), is_late])))
+        if self.run.processes > 1:
+            dist.all_reduce(shared)
+        loss, interrupted, out_of_time = shared.tolist()
+        scaler = self.updater.scaler
+        if math.isfinite(loss):
+            self.window.append((loss, sum(sizes), time.monotonic() - started))
+        elif not scaler.is_enabled() or scaler.get_scale() < 1:  # else the scaler may recover
+            raise self._diverged(f"the loss is {loss}")
+        return bool(interrupted), bool(out_of_time)
+
+    def _means(self) -> dict[str, float]:
+        if not self.window:
+            return {}
+        loss, tokens, seconds = map(sum, zip(*self.window, strict=True))
+        return {"loss": loss / len(self.window), "tokens_per_second": tokens / seconds}
+
+    def _summary(self) -> str:
+        means = self._means()
+        return "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s".format(**means) if means else ""
+
+    def _log(self, **record: Any) -> None:
+        self._read_clock()
+        place = {name: getattr(self.progress, name) for name in ("step", "epoch", "seconds")}
+        self.run.log(place | record)
+
+    def _read_clock(self) -> None:
+        self.progress.seconds = round(self.earlier_seconds + time.monotonic() - self.run.started, 2)
+
+    def _validate(self, **labels: Any) -> dict[str, float]:
+        if not self.run.is_main:
+            return {}
+        model = self.task.model.eval()
+        with torch.no_grad(), autocast(self.settings.device, self.settings.dtype):
+            metrics = {f"valid_{name}": value for name, value in self.task.validate().items()}
+        model.train()
+        if metrics:
+            self._log(**metrics, **labels)
+            figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+            self.run.say(f"Step {self.progress.step}: {figures}")
+        return metrics
+
+    def _save(self) -> None:
+        run, settings, updater = self.run, self.settings, self.updater
+        if self.saved_step == self.progress.step:
+            return
+        self.saved_step = self.progress.step
+        if not all(parameter.isfinite().all() for parameter in updater.parameters):
+            raise self._diverged("the weights are not finite")
+        if run.is_main:
+            self._read_clock()
+            extras = {"loss_scaler": updater.scaler.state_dict(), "identity": run.identity}
+            state = asdict(self.progress) | extras
+            checkpoints.save(run.folder, state, self.task.save, self.task.model, updater.optimizer)
+            checkpoints.prune(run.folder, settings.save_every, settings.average)
+
+    def _diverged(self, symptom: str) -> InputError:
+        return InputError(
+            f"training diverged at step {self.progress.step}: {symptom}. Earlier checkpoints are "
+            "intact; try a lower --learning-rate or a longer --warmup-steps"
+        )
+
+
+@contextmanager
+def _catching_interrupts() -> Iterator[threading.Event]:
+    """The first signal sets the event. A second one acts as it would have without this."""
+    event = threading.Event()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+
+    def note(number: int, _: object) -> None:
+        event.set()
+        signal.signal(number, usual[number])
+
+    usual: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+    for number in usual:
+        signal.signal(number, note)
+    try:
+        yield event
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

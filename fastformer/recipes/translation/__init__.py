@@ -1,0 +1,1 @@
+"""Training the encoder-decoder on parallel text, and translating with it."""

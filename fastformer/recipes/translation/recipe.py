@@ -1,0 +1,54 @@
+"""How each preset trains."""
+
+from dataclasses import dataclass, replace
+
+from fastformer.models import TransformerConfig
+from fastformer.recipes.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: TransformerConfig  # its vocabulary size is an upper bound
+    settings: Settings
+    batch_tokens: int  # a side, in each step, over all processes
+    label_smoothing: float = 0.1
+    max_length: int = 256
+    lowercase: bool = False
+
+
+# The paper's rate, d_model^−0.5 · min(step^−0.5, step · warmup^−1.5), written by its peak.
+_PAPER = Settings(
+    learning_rate=(512 * 4000) ** -0.5,
+    warmup_steps=4000,
+    schedule="inverse_sqrt",
+    betas=(0.9, 0.98),
+    eps=1e-9,
+    max_steps=100_000,
+    micro_batch_tokens=12_500,  # both sides together
+    save_every=1500,
+    validate_every=1500,
+    average=5,
+)
+_TINY = replace(
+    _PAPER,
+    learning_rate=0.004,
+    warmup_steps=800,
+    max_steps=6000,
+    save_every=100,
+    validate_every=500,
+    average=10,
+)
+_BIG = replace(
+    _PAPER,
+    learning_rate=(1024 * 4000) ** -0.5,
+    max_steps=300_000,
+    micro_batch_tokens=6250,
+    save_every=600,
+    validate_every=3000,
+    average=20,
+)
+RECIPES = {
+    "tiny": Recipe(TransformerConfig.preset("tiny"), _TINY, batch_tokens=4096),
+    "base": Recipe(TransformerConfig.preset("base"), _PAPER, batch_tokens=25_000),
+    "big": Recipe(TransformerConfig.preset("big"), _BIG, batch_tokens=25_000),
+}
