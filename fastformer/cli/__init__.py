@@ -6,7 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from fastformer import __version__
-from fastformer.cli import bench, check, compile, info, train_translation, translate
+from fastformer.cli import (
+    bench,
+    check,
+    compile,
+    finetune_bert,
+    info,
+    predict,
+    pretrain_bert,
+    train_translation,
+    translate,
+)
 from fastformer.cli.options import UsageError
 from fastformer.models.folders import FolderError, MissingExtraError
 from fastformer.recipes.text_files import InputError
@@ -18,6 +28,9 @@ _COMMANDS = {
     "info": (info, "show the versions, the hardware and the back ends chosen"),
     "train-translation": (train_translation, "train an encoder-decoder on parallel text"),
     "translate": (translate, "translate each line of a file or of standard input"),
+    "pretrain-bert": (pretrain_bert, "pre-train a BERT on plain text"),
+    "finetune-bert": (finetune_bert, "fine-tune a BERT to classify texts or to tag words"),
+    "predict": (predict, "label new text with a fine-tuned BERT"),
 }
 
 

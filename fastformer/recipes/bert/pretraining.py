@@ -1,0 +1,110 @@
+"""Masked-LM and next-sentence prediction as a task of the training loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastformer.models.bert import IGNORED, BertForPreTraining
+from fastformer.models.bert_config import BertConfig
+from fastformer.models.bert_tokenizer import WordPieces, padded
+from fastformer.recipes.bert import common
+from fastformer.recipes.bert.corpus import Corpus, Pair
+from fastformer.recipes.run import Run
+from fastformer.recipes.text_files import InputError, read_lines
+
+_VALIDATION_TOKENS = 1024  # its logits exist in full
+
+
+@dataclass(frozen=True)
+class Recipe:
+    start: str | BertConfig  # a checkpoint's name, or the sizes of a new model
+    vocabulary: Path | None  # a vocab.txt; without one, a new model learns its own
+    lowercase: bool
+    batch_size: int
+    max_length: int | None
+
+
+class Pretraining(common.BertTask[Pair]):
+    def __init__(self, run: Run, recipe: Recipe, files: Sequence[Path], valid: Path | None) -> None:
+        self.seed, self.batch_size, start = run.settings.seed, recipe.batch_size, recipe.start
+        facts = {"model": start} if isinstance(start, str) else {"model": "new"} | start.to_dict()
+        facts |= {name: getattr(recipe, name) for name in ("lowercase", "batch_size", "max_length")}
+        facts["vocabulary"] = recipe.vocabulary and common.digest(read_lines(recipe.vocabulary))
+        run.depends_on(facts | {"text": common.digest(_lines(files))})
+
+        if run.checkpoint or isinstance(start, str):
+            self.model, self.tokenizer = common.start_from(run, BertForPreTraining, str(start))
+        else:
+            self.tokenizer = run.once(lambda: _vocabulary(recipe, start.vocab_size, files))
+            sizes: Any = {"vocab_size": self.tokenizer.size, "pad_token_id": self.tokenizer.pad_id}
+            self.model = BertForPreTraining(replace(start, **sizes))
+        usual = min(128, self.model.config.max_position_embeddings)
+        limit = common.length_limit(self.model, recipe.max_length or usual, pairs=True)
+        self.corpus = Corpus(", ".join(map(str, files)), _lines(files), self.tokenizer, limit)
+        run.say(self.corpus.summary)
+        self.valid = valid and Corpus(str(valid), read_lines(valid), self.tokenizer, limit)
+        if self.valid:
+            run.say(self.valid.summary)
+
+    def batches(self, epoch: int) -> list[list[Pair]]:
+        pairs = self.corpus.pairs(f"pairs {self.seed} {epoch}")
+        return common.shuffled_batches(pairs, self.batch_size, self.seed, epoch)
+
+    def tokens(self, example: Pair) -> int:
+        return example.length
+
+    def loss(self, model: nn.Module, part: Sequence[Pair], batch: Sequence[Pair]) -> Tensor:
+        inputs, is_random = self._inputs(self.corpus, part)
+        output = model(**inputs)
+        order_loss = F.cross_entropy(output.seq_relationship_logits, is_random, reduction="sum")
+        share = sum(pair.masked for pair in part) / sum(pair.masked for pair in batch)
+        return output.loss * share + order_loss / len(batch)
+
+    def validate(self) -> dict[str, float]:
+        """Always on the same masks. The unigram loss is that of predicting token frequencies."""
+        if not self.valid:
+            return {}
+        ids = torch.frombuffer(self.corpus.ids, dtype=torch.int32)
+        counts = ids.bincount(minlength=self.tokenizer.size) + 1
+        surprisal = (counts.sum() / counts).log().to(self.model.device)
+        pairs = self.valid.pairs("validation")
+        loss = unigram_loss = right = 0.0
+        for rows in common.inference_batches((p.length for p in pairs), _VALIDATION_TOKENS):
+            inputs, is_random = self._inputs(self.valid, pairs[rows])
+            output, targets = self.model(**inputs), inputs["labels"][inputs["labels"] != IGNORED]
+            loss += output.loss.item() * len(targets)
+            unigram_loss += surprisal[targets].sum().item()
+            right += (output.seq_relationship_logits.argmax(1) == is_random).sum().item()
+        masked = sum(pair.masked for pair in pairs)
+        return {
+            "masked_lm_loss": loss / masked,
+            "unigram_loss": unigram_loss / masked,
+            "next_sentence_accuracy": 100 * right / len(pairs),
+        }
+
+    def _inputs(self, corpus: Corpus, pairs: Sequence[Pair]) -> tuple[dict[str, Tensor], Tensor]:
+        rows, labels = zip(*map(corpus.masked_row, pairs), strict=True)
+        device = self.model.device
+        inputs = self.tokenizer.inputs(rows, device) | {"labels": padded(labels, IGNORED, device)}
+        return inputs, torch.tensor([int(pair.is_random) for pair in pairs], device=device)
+
+
+def _lines(files: Sequence[Path]) -> Iterator[str]:
+    for file in files:
+        yield from read_lines(file)
+        yield ""  # a file ends its last document
+
+
+def _vocabulary(recipe: Recipe, size: int, files: Sequence[Path]) -> WordPieces:
+    if recipe.vocabulary is None:
+        return WordPieces.train(_lines(files), size, recipe.lowercase)
+    tokens = [line.strip() for line in read_lines(recipe.vocabulary)]
+    try:
+        return WordPieces.of_vocabulary(tokens, lowercase=recipe.lowercase)
+    except ValueError as error:
+        raise InputError(f"{recipe.vocabulary}: {error}") from None
