@@ -1,6 +1,7 @@
 """Fine-tune BERT-base on SST-2 with fastformer.
 
 DATA_DIR holds GLUE's train.tsv and dev.tsv: a header, then a sentence, a tab and a label a line.
+This shows `ff.accelerate` in your own loop; `fastformer finetune-bert` is the ready-made recipe.
 """
 
 import argparse
@@ -17,17 +18,26 @@ from tqdm import tqdm
 
 import fastformer as ff
 import fastformer.huggingface  # registers attn_implementation="fastformer"
+from fastformer.recipes.bert.tables import Columns, read_table
+from fastformer.recipes.text_files import InputError
+
+
+def read_rows(path: Path) -> list[tuple[str, int]]:
+    rows = []
+    for line, texts, label in read_table(path, Columns()):
+        if len(texts) != 1 or label not in ("0", "1"):
+            raise InputError(f"{path}, line {line}: expected one sentence and the label 0 or 1")
+        rows.append((texts[0], int(label)))
+    return rows
 
 
 def load_batches(
-    path: Path, tokenizer: transformers.PreTrainedTokenizerBase, **options
+    rows: list[tuple[str, int]], tokenizer: transformers.PreTrainedTokenizerBase, **options
 ) -> DataLoader:
-    rows = [line.rsplit("\t", 1) for line in path.read_text("utf-8").splitlines()[1:]]
-
-    def collate(rows: list[list[str]]) -> dict[str, torch.Tensor]:
+    def collate(rows: list[tuple[str, int]]) -> dict[str, torch.Tensor]:
         sentences, labels = zip(*rows, strict=True)
         batch = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
-        batch["labels"] = torch.tensor([int(label) for label in labels])
+        batch["labels"] = torch.tensor(labels)
         return batch
 
     return DataLoader(rows, batch_size=32, collate_fn=collate, **options)
@@ -77,6 +87,10 @@ def main() -> None:
             parser.error(f"{args.data} holds no {name}")
     if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
+    try:
+        train_rows, dev_rows = read_rows(args.data / "train.tsv"), read_rows(args.data / "dev.tsv")
+    except InputError as error:
+        parser.error(str(error))
 
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -88,13 +102,13 @@ def main() -> None:
     model.to(args.device)
 
     order = torch.Generator().manual_seed(0)
-    batches = load_batches(args.data / "train.tsv", tokenizer, shuffle=True, generator=order)
+    batches = load_batches(train_rows, tokenizer, shuffle=True, generator=order)
     steps = args.steps or len(batches)
     with ff.trace() as calls:
         start = time.perf_counter()
         train(model, batches, steps)
         seconds = time.perf_counter() - start
-        score = accuracy(model, load_batches(args.data / "dev.tsv", tokenizer))
+        score = accuracy(model, load_batches(dev_rows, tokenizer))
 
     print(f"dev accuracy {score:.2%}")
     print(f"{steps} steps in {seconds:.0f} s ({seconds / steps:.2f} s a step)")

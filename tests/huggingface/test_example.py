@@ -34,3 +34,11 @@ def test_a_folder_without_data_is_an_error(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run_example(monkeypatch, tmp_path)
     assert "holds no train.tsv" in capsys.readouterr().err
+
+
+def test_a_bad_row_is_found_before_any_training(tmp_path, monkeypatch, capsys):
+    (tmp_path / "train.tsv").write_text("SST-2\n\nLabel;Sentence\n1;good\n\n", "utf-16")
+    (tmp_path / "dev.tsv").write_text("sentence\tlabel\nbad\t0\nbad\t2\n")
+    with pytest.raises(SystemExit):
+        run_example(monkeypatch, tmp_path)
+    assert "dev.tsv, line 3: expected one sentence and the label 0 or 1" in capsys.readouterr().err
