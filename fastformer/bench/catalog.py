@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from itertools import chain
 
 import torch
 
 from fastformer.bench import machine
 from fastformer.bench.attention import Attention
+from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertStep
 from fastformer.bench.layers import AddLayerNorm, FeedForward, LinearCrossEntropy
-from fastformer.bench.lengths import fitted_sentence_lengths
-from fastformer.bench.steps import BertStep
+from fastformer.bench.lengths import Pair, fitted_pair_lengths, fitted_sentence_lengths
+from fastformer.bench.translation import BeamSearch, TransformerStep
 from fastformer.bench.workload import Workload
 
 # (batch, heads, length, head size)
@@ -18,7 +19,7 @@ _CPU_SHAPES = ((64, 8, 32, 64), (16, 12, 128, 64), (4, 12, 512, 64), (1, 8, 2048
 _GPU_SHAPES = tuple((16384 // length, 12, length, 64) for length in (128, 512, 1024, 2048, 4096))
 _QUICK_CPU_SHAPES = ((8, 12, 128, 64), (2, 8, 512, 64))
 # What a CPU's default run times in bf16 as well as in fp32.
-_CPU_BF16_CASES = ("unmasked", "padding+dropout", "sentences", "full")
+_CPU_BF16_CASES = ("unmasked", "padding+dropout", "sentences", "full", "random")
 _TOLERABLE_EMULATED_FLOPS = 1e9
 
 
@@ -32,15 +33,18 @@ def benchmarks(
     dtypes: Sequence[torch.dtype] = (),
     quick: bool = False,
     sentences: tuple[int, ...] = (),
+    pairs: tuple[Pair, ...] = (),
 ) -> dict[Workload, str | None]:
     """Each workload, with any reason to leave it out. Naming `dtypes` gives all their rows."""
     on_gpu = device.type == "cuda"
-    lengths = () if quick else sentences or fitted_sentence_lengths()
+    if not quick:
+        sentences, pairs = sentences or fitted_sentence_lengths(), pairs or fitted_pair_lengths()
     plan = {}
     for dtype in dict.fromkeys(dtypes or usual_dtypes(device)):
         unasked_bf16 = not (dtypes or on_gpu) and dtype == torch.bfloat16
         emulated = unasked_bf16 and not machine.has_bf16(device)
-        for workload in _quick(dtype, on_gpu) if quick else _full(dtype, on_gpu, lengths):
+        full = chain(_ops(dtype, on_gpu), _small(dtype), _models(dtype, on_gpu, sentences, pairs))
+        for workload in _quick(dtype, on_gpu) if quick else full:
             if unasked_bf16 and workload.case not in _CPU_BF16_CASES:
                 continue
             reason = workload.obstacle()
@@ -51,11 +55,6 @@ def benchmarks(
                 )
             plan[workload] = reason
     return plan
-
-
-def matches(workload: Workload, patterns: Sequence[str]) -> bool:
-    """A pattern is any part of a name, with shell wildcards. With no pattern, all names match."""
-    return not patterns or any(fnmatchcase(workload.name, f"*{p}*") for p in patterns)
 
 
 def _main_attention(
@@ -69,7 +68,7 @@ def _main_attention(
         yield from (Attention(case, dtype, *s, padded=padded, dropout_p=p) for s in shapes)
 
 
-def _full(dtype: torch.dtype, on_gpu: bool, sentences: tuple[int, ...]) -> Iterator[Workload]:
+def _ops(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
     shapes = _GPU_SHAPES if on_gpu else _CPU_SHAPES
     yield from _main_attention(dtype, shapes)
     unmasked = [Attention("unmasked", dtype, *shape) for shape in shapes]
@@ -90,10 +89,33 @@ def _full(dtype: torch.dtype, on_gpu: bool, sentences: tuple[int, ...]) -> Itera
     yield FeedForward("relu+dropout", dtype, 4096 * rows, 512, 2048, dropout_p=0.1)
     yield LinearCrossEntropy("smoothing", dtype, 8192 if on_gpu else 2048, 512, 37000, 0.1)
 
+
+def _models(
+    dtype: torch.dtype, on_gpu: bool, sentences: tuple[int, ...], pairs: tuple[Pair, ...]
+) -> Iterator[Workload]:
     yield BertStep("sentences", dtype, 32, sentences=sentences)
     yield BertStep("full", dtype, 16 if on_gpu else 4, 512)
     if on_gpu:
         yield BertStep("padding", dtype, 64, 512, padded=True)
+    yield BertFineTuning("sentences", dtype, 32, sentences=sentences)
+    yield BertPreTraining("full", dtype, 16, 128)
+
+    yield TransformerStep("random", dtype, 128, pairs=pairs)
+    yield TransformerStep("sorted", dtype, 128, pairs=pairs, by_length=True)
+    yield TransformerStep.of_the_paper(dtype)
+    yield BeamSearch("sorted", dtype, 32, pairs=pairs, by_length=True)
+
+
+def _small(dtype: torch.dtype) -> Iterator[Workload]:
+    """Where the fixed cost of a call matters most."""
+    yield Attention("small", dtype, 1, 4, 16, 32)
+    yield Attention("small+causal", dtype, 4, 4, 32, 32, causal=True)
+    yield Attention("small+padding+dropout", dtype, 8, 4, 24, 32, padded=True, dropout_p=0.1)
+    for tokens, width in ((16, 128), (256, 256)):
+        yield AddLayerNorm("small", dtype, tokens, width)
+        yield AddLayerNorm("small+dropout", dtype, tokens, width, dropout_p=0.1)
+        yield FeedForward("small", dtype, tokens, width, 4 * width)
+        yield LinearCrossEntropy("small", dtype, tokens, width, 1000)
 
 
 def _quick(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:

@@ -1,14 +1,14 @@
-"""Sequence lengths: uniform padding, and batches of SST-2 sentences."""
+"""Sequence lengths: uniform padding, and typical batches of sentences and of sentence pairs."""
 
 import math
 import random
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import TypeVar
 
-DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
-_FEWEST_SENTENCES = 128  # enough for a few batches
 Batch = tuple[int, ...]
+Pair = tuple[int, int]  # the tokens of a source sentence and of its translation
+Row = TypeVar("Row", int, Pair)
 
 
 def uniform_lengths(batch: int, length: int) -> Batch:
@@ -28,24 +28,22 @@ def fitted_sentence_lengths(count: int = 32768) -> tuple[int, ...]:
     return tuple(min(66, 3 + int(generator.weibullvariate(11.5, 1.19))) for _ in range(count))
 
 
-def read_sentence_lengths(folder: Path, tokenizer: str = DEFAULT_TOKENIZER) -> tuple[int, ...]:
-    """The tokens in each sentence of a GLUE-style `train.tsv`, in `folder` or in its `sst2`."""
-    paths = [path for path in (folder / "train.tsv", folder / "sst2/train.tsv") if path.is_file()]
-    if not paths:
-        raise ValueError(f"{folder} holds neither train.tsv nor sst2/train.tsv")
-    header, *rows = paths[0].read_text(encoding="utf-8").split("\n")
-    sentences = [row.split("\t")[0] for row in rows if row.strip()]
-    if header.split("\t")[0].strip() != "sentence":
-        raise ValueError(f"{paths[0]} must have a header whose first column is 'sentence'")
-    if len(sentences) < _FEWEST_SENTENCES:
-        raise ValueError(
-            f"{paths[0]} has {len(sentences)} sentences, fewer than {_FEWEST_SENTENCES}"
+def fitted_pair_lengths(count: int = 29000) -> tuple[Pair, ...]:
+    """3 plus two correlated log-normal lengths, a fit to Multi30k's English-German training set.
+
+    Under a joint BPE of 10,000 pieces and with the end token, that set has 15.0 and 15.4 tokens a
+    side, and a random batch of 128 is padded to 32.5 and 35.1. The fit matches these to about 1%.
+    """
+    generator, correlation = random.Random(0), 0.86
+
+    def pair() -> Pair:
+        source = generator.gauss(0, 1)
+        target = generator.gauss(correlation * source, math.sqrt(1 - correlation**2))
+        return 3 + round(11.2 * math.exp(0.37 * source)), 3 + round(
+            11.43 * math.exp(0.395 * target)
         )
 
-    from transformers import AutoTokenizer
-
-    encoded = AutoTokenizer.from_pretrained(tokenizer)(sentences, truncation=True, max_length=512)
-    return tuple(map(len, encoded["input_ids"]))
+    return tuple(pair() for _ in range(count))
 
 
 def typical_batches(lengths: Sequence[int], size: int, count: int, by_length: bool) -> list[Batch]:
@@ -54,13 +52,36 @@ def typical_batches(lengths: Sequence[int], size: int, count: int, by_length: bo
     The epoch is shuffled, or sorted `by_length`. Its batches are ranked by padded length and cut
     into `count` equal parts, and each part gives the batch nearest its mean padded and real length.
     """
-    epoch = sorted(lengths) if by_length else random.Random(0).sample(lengths, len(lengths))
-    starts = range(0, len(epoch) - size + 1, size)
-    batches = sorted((tuple(epoch[start : start + size]) for start in starts), key=max)
+    batches = sorted(_epoch(lengths, size, by_length), key=max)
     edges = [len(batches) * i // count for i in range(count + 1)]
-    return [_most_typical(batches[edges[i] : edges[i + 1]]) for i in range(count)]
+    parts = (batches[edges[i] : edges[i + 1]] for i in range(count))
+    return [_most_typical(part, lambda batch: [batch]) for part in parts]
 
 
-def _most_typical(batches: list[Batch]) -> Batch:
-    padded, real = fmean(map(max, batches)), fmean(map(sum, batches))
-    return min(batches, key=lambda batch: abs(max(batch) / padded - 1) + abs(sum(batch) / real - 1))
+def typical_pairs(pairs: Sequence[Pair], size: int, by_length: bool) -> tuple[Batch, Batch]:
+    """The sources and targets of the batch nearest an epoch's mean padded and real lengths."""
+    return _sides(_most_typical(_epoch(pairs, size, by_length), _sides))
+
+
+def _sides(batch: Sequence[Pair]) -> tuple[Batch, Batch]:
+    sources, targets = zip(*batch, strict=True)
+    return sources, targets
+
+
+def _epoch(rows: Sequence[Row], size: int, by_length: bool) -> list[tuple[Row, ...]]:
+    epoch = sorted(rows) if by_length else random.Random(0).sample(rows, len(rows))
+    return [tuple(epoch[start : start + size]) for start in range(0, len(epoch) - size + 1, size)]
+
+
+def _most_typical(
+    batches: list[tuple[Row, ...]], sides: Callable[[tuple[Row, ...]], Sequence[Batch]]
+) -> tuple[Row, ...]:
+    def measures(batch: tuple[Row, ...]) -> list[int]:
+        return [measure for side in sides(batch) for measure in (max(side), sum(side))]
+
+    means = [fmean(column) for column in zip(*map(measures, batches), strict=True)]
+
+    def distance(batch: tuple[Row, ...]) -> float:
+        return sum(abs(its / mean - 1) for its, mean in zip(measures(batch), means, strict=True))
+
+    return min(batches, key=distance)

@@ -1,4 +1,4 @@
-"""Results as plain data for JSON, and the geometric means over sizes."""
+"""Results as plain data for JSON and back, and the geometric means over sizes."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from fastformer.bench.runner import Result
-from fastformer.bench.workload import DTYPE_NAMES, OURS
+from fastformer.bench.accuracy import Comparison
+from fastformer.bench.ceilings import Ceiling
+from fastformer.bench.runner import Measurement, Result
+from fastformer.bench.workload import OURS, Label, Verdict
 
 FASTEST = "fastest"
 
@@ -29,7 +31,7 @@ def summarise(results: Sequence[Result]) -> list[Summary]:
     groups: dict[str, list[dict[str, float]]] = {}
     for result in results:
         if row := speedups(result):
-            groups.setdefault(result.workload.group, []).append(row | {FASTEST: min(row.values())})
+            groups.setdefault(result.label.group, []).append(row | {FASTEST: min(row.values())})
     summaries = []
     for group, rows in groups.items():
         everywhere = [name for name in rows[0] if all(name in row for row in rows)]
@@ -43,14 +45,15 @@ def as_data(facts: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
     return _finite({"machine": facts, "results": [*map(_row, results)], "summary": summaries})
 
 
+def from_data(data: dict[str, Any]) -> tuple[dict[str, Any], list[Result]]:
+    """The inverse of `as_data`."""
+    return data["machine"], [*map(_result, data["results"])]
+
+
 def _row(result: Result) -> dict[str, Any]:
-    workload = result.workload
     return {
-        "name": workload.name,
-        "op": workload.op,
-        "case": workload.case,
-        "dtype": DTYPE_NAMES[workload.dtype],
-        "size": workload.size,
+        "name": result.label.name,
+        **asdict(result.label),
         "status": result.status,
         "remark": result.remark,
         "backends": result.backends,
@@ -59,6 +62,28 @@ def _row(result: Result) -> dict[str, Any]:
         "contenders": {name: asdict(m) for name, m in result.measurements.items()},
         "unavailable": result.unavailable,
     }
+
+
+def _result(row: dict[str, Any]) -> Result:
+    return Result(
+        Label(row["op"], row["case"], row["dtype"], row["size"], row.get("unit")),
+        row["status"],
+        row["remark"],
+        row["backends"],
+        row["check"] and _verdict(row["check"]),
+        row["ceiling"] and Ceiling(**row["ceiling"]),
+        {name: Measurement(**figures) for name, figures in row["contenders"].items()},
+        row["unavailable"],
+    )
+
+
+def _verdict(check: dict[str, Any]) -> Verdict:
+    comparisons = [Comparison(**_with_nan(fields)) for fields in check["comparisons"]]
+    return Verdict(comparisons, check["size"], _with_nan(check["values"]))
+
+
+def _with_nan(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: math.nan if value is None else value for name, value in fields.items()}
 
 
 def _finite(data: Any) -> Any:

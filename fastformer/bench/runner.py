@@ -13,7 +13,7 @@ import fastformer as ff
 from fastformer.bench import timing
 from fastformer.bench.ceilings import Ceiling, ceiling
 from fastformer.bench.memory import Peak, peak_memory
-from fastformer.bench.workload import OURS, Contender, Verdict, Workload
+from fastformer.bench.workload import OURS, Contender, Label, Verdict, Workload
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,12 @@ class Measurement:
     bytes_beyond_results: int | None
     share_of_ceiling: float
     speedup: float  # this contender's time over ours
+    per_second: float | None = None  # in the workload's unit
 
 
 @dataclass
 class Result:
-    workload: Workload
+    label: Label
     status: Literal["passed", "failed", "skipped"]
     remark: str | None = None  # the reason, unless it passed
     backends: list[str] = field(default_factory=list)
@@ -47,10 +48,10 @@ def check(workload: Workload, device: torch.device) -> Result:
         return _stopped(workload, error)
     backends = sorted({call.backend for call in calls})
     if verdict.passed:
-        return Result(workload, "passed", None, backends, verdict)
+        return Result(workload.label, "passed", None, backends, verdict)
     worst = verdict.worst
     reason = f"{worst.quantity} is off by {worst.error:.2e}, and may be by {worst.bound:.2e}"
-    return Result(workload, "failed", reason, backends, verdict)
+    return Result(workload.label, "failed", reason, backends, verdict)
 
 
 def benchmark(
@@ -61,14 +62,15 @@ def benchmark(
     if result.status == "passed":
         baselines = [name for name in workload.baselines(device) if name not in without]
         try:
-            _measure(result, baselines, device, seconds)
+            _measure(workload, result, baselines, device, seconds)
         except RuntimeError as error:
             result = _stopped(workload, error)
     return result
 
 
-def _measure(result: Result, baselines: list[str], device: torch.device, seconds: float) -> None:
-    workload = result.workload
+def _measure(
+    workload: Workload, result: Result, baselines: list[str], device: torch.device, seconds: float
+) -> None:
     contenders: dict[str, Contender] = {}
     peaks: dict[str, Peak | None] = {}
     for name in (OURS, *baselines):
@@ -99,6 +101,7 @@ def _measure(result: Result, baselines: list[str], device: torch.device, seconds
             bytes_beyond_results=peak.beyond_results if peak and not resident else None,
             share_of_ceiling=shortest_possible / median(times),
             speedup=median(times) / median(samples[OURS]),
+            per_second=contenders[name].items / median(times) if workload.unit else None,
         )
 
 
@@ -122,4 +125,4 @@ def first_line(error: BaseException) -> str:
 
 def _stopped(workload: Workload, error: RuntimeError) -> Result:
     out_of_memory = isinstance(error, torch.OutOfMemoryError)
-    return Result(workload, "skipped" if out_of_memory else "failed", first_line(error))
+    return Result(workload.label, "skipped" if out_of_memory else "failed", first_line(error))

@@ -5,12 +5,13 @@ from typing import Any
 
 from fastformer.bench import report
 from fastformer.bench.runner import Measurement, Result
-from fastformer.bench.workload import DTYPE_NAMES, OURS
+from fastformer.bench.workload import OURS
 
 _LEGEND = """\
-Times are medians of forward + backward (decoding: forward; steps: with the optimizer), ± their
-median deviation. Peak is the memory above the inputs (steps: with weights and optimizer state), and
-extra is the part beyond outputs and gradients. Speed-up is that row's time over fastformer's."""
+Times are medians of forward + backward (decoding and search: forward; steps: with the optimizer),
+± their median deviation. Peak is the memory above the inputs (models: with weights and optimizer
+state), and extra is the part beyond outputs and gradients. Speed-up is that row's time over
+fastformer's."""
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
@@ -39,6 +40,7 @@ def benchmark_text(facts: dict[str, Any], results: Sequence[Result]) -> str:
         header = ("workload", "contender", "ms", "±", "peak MiB", "extra", "of ceiling", "speed-up")
         rows = [row for result in timed for row in _timing_rows(result)]
         sections += [table(header, rows, 2), _LEGEND, _bullets("Ceilings", _ceilings(timed))]
+        sections.append(_bullets("Throughput", _throughputs(timed)))
         sections += [_summary_table(timed), _bullets("Notes", _notes(timed))]
         losses = _bullets("fastformer is SLOWER", _losses(timed))
         compared = any(map(report.speedups, timed))
@@ -55,7 +57,7 @@ def check_text(facts: dict[str, Any], results: Sequence[Result]) -> str:
             (worst.quantity, f"{worst.error:.1e}", f"{worst.bound:.1e}") if worst else [""] * 3
         )
         status = "FAILED" if result.status == "failed" else result.status
-        rows.append((result.workload.name, ", ".join(result.backends), status, *figures))
+        rows.append((result.label.name, ", ".join(result.backends), status, *figures))
     return "\n\n".join(
         filter(None, [facts_text(facts), table(header, rows, 4), *_outcome(results)])
     )
@@ -65,7 +67,7 @@ def _timing_rows(result: Result) -> Iterator[tuple[str, ...]]:
     for name, measured in result.measurements.items():
         if name == OURS:
             label = f"{name} ({', '.join(result.backends)})"
-            yield result.workload.name, label, *_figures(measured), ""
+            yield result.label.name, label, *_figures(measured), ""
         else:
             yield "", name, *_figures(measured), f"{measured.speedup:.2f}×"
     for name in result.unavailable:
@@ -73,15 +75,18 @@ def _timing_rows(result: Result) -> Iterator[tuple[str, ...]]:
 
 
 def _figures(measured: Measurement) -> tuple[str, ...]:
-    milliseconds = measured.seconds * 1000
-    decimals = sum(milliseconds < limit for limit in (100, 10, 1))
     sizes = (measured.peak_bytes, measured.bytes_beyond_results)
     return (
-        f"{milliseconds:.{decimals}f}",
+        _rounded(measured.seconds * 1000),
         "" if measured.spread is None else f"{measured.spread:.0%}",
         *("" if size is None else f"{size / 2**20:.0f}" for size in sizes),
         f"{measured.share_of_ceiling:.0%}",
     )
+
+
+def _rounded(figure: float) -> str:
+    decimals = sum(figure < limit for limit in (100, 10, 1))
+    return f"{figure:.{decimals}f}"
 
 
 def _summary_table(results: Sequence[Result]) -> str:
@@ -99,9 +104,16 @@ def _summary_table(results: Sequence[Result]) -> str:
 def _ceilings(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
         if ceiling := result.ceiling:
-            workload = result.workload
-            scope = workload.name if workload.bytes_moved else DTYPE_NAMES[workload.dtype]
+            scope = result.label.name if ceiling.unit == "B/s" else result.label.dtype
             yield f"{scope}: {ceiling.name}, {ceiling.rate / 1e9:.1f} G{ceiling.unit}"
+
+
+def _throughputs(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        if unit := result.label.unit:
+            rates = {name: m.per_second for name, m in result.measurements.items() if m.per_second}
+            each = ", ".join(f"{name} {_rounded(rate)}" for name, rate in rates.items())
+            yield f"{result.label.name}, {unit} a second: {each}"
 
 
 def _notes(results: Sequence[Result]) -> Iterator[str]:
@@ -109,9 +121,9 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
         values = result.verdict.values if result.verdict else {}
         checked = ", ".join(f"{name} {value:.5f}" for name, value in values.items())
         if note := "; ".join(filter(None, (result.remark, checked))):
-            yield f"{result.workload.name}: {note}"
+            yield f"{result.label.name}: {note}"
         for name, reason in result.unavailable.items():
-            yield f"{result.workload.group}: {name} is n/a: {reason}"
+            yield f"{result.label.group}: {name} is n/a: {reason}"
         if result.measurements[OURS].peak_bytes is None:
             yield "peak memory on a CPU needs Linux, glibc and a writable /proc/self/clear_refs"
 
@@ -120,7 +132,7 @@ def _losses(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
         for name, speedup in report.speedups(result).items():
             if speedup < 1:
-                yield f"{result.workload.name}: {speedup:.2f}× {name}"
+                yield f"{result.label.name}: {speedup:.2f}× {name}"
 
 
 def _outcome(results: Sequence[Result]) -> list[str]:
@@ -128,12 +140,12 @@ def _outcome(results: Sequence[Result]) -> list[str]:
     for result in results:
         if result.status == "skipped":
             counts = skipped.setdefault(result.remark, {})
-            counts[result.workload.group] = counts.get(result.workload.group, 0) + 1
+            counts[result.label.group] = counts.get(result.label.group, 0) + 1
     left_out = (
         f"{', '.join(f'{count} of {group}' for group, count in counts.items())}: {reason}"
         for reason, counts in skipped.items()
     )
-    failures = [f"{r.workload.name}: {r.remark}" for r in results if r.status == "failed"]
+    failures = [f"{r.label.name}: {r.remark}" for r in results if r.status == "failed"]
     passed = sum(result.status == "passed" for result in results)
     return [
         _bullets("Left out", left_out),

@@ -24,6 +24,7 @@ class Contender:
     heaviest: Callable[[], Sequence[Tensor]]  # the part of `run` that needs the most memory
     steps: int = 1  # in one run; times are reported per step
     resident_bytes: int = 0  # held between runs, and counted in the peak
+    items: float = 0  # of the workload's `unit`, in one step
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,43 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Label:
+    """All that a report needs to know of a workload."""
+
+    op: str
+    case: str
+    dtype: str
+    size: str
+    unit: str | None = None
+
+    @property
+    def group(self) -> str:
+        """Workloads that differ only in size share a geometric mean."""
+        return f"{self.op}/{self.case}/{self.dtype}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}/{self.size}"
+
+
+@dataclass(frozen=True)
 class Workload(ABC):
     """A description only: nothing is allocated until it is checked or given a contender."""
 
     op: ClassVar[str]
+    unit: ClassVar[str | None] = None  # what its throughput counts
     least_rounds: ClassVar[int] = 3
 
     case: str
     dtype: torch.dtype
 
     @property
-    def group(self) -> str:
-        """Workloads that differ only in size share a geometric mean."""
-        return f"{self.op}/{self.case}/{DTYPE_NAMES[self.dtype]}"
+    def label(self) -> Label:
+        return Label(self.op, self.case, DTYPE_NAMES[self.dtype], self.size, self.unit)
 
     @property
     def name(self) -> str:
-        return f"{self.group}/{self.size}"
+        return self.label.name
 
     @property
     @abstractmethod

@@ -3,14 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
+from fnmatch import fnmatchcase
 
 import torch
 from tqdm import tqdm
 
 import fastformer as ff
-from fastformer.bench import catalog
 from fastformer.bench.runner import Result
 from fastformer.bench.workload import DTYPES, Workload
 from fastformer.cli.torch_build import build_advice
@@ -64,11 +64,20 @@ def set_up_device(args: argparse.Namespace) -> torch.device:
     return device
 
 
-def select(plan: Plan, patterns: Sequence[str]) -> Plan:
+def matching(names: Collection[str], patterns: Sequence[str], hint: str) -> set[str]:
+    """A pattern is any part of a name, with shell wildcards. With no pattern, all names match."""
+    chosen = set() if patterns else set(names)
     for pattern in patterns:
-        if not any(catalog.matches(workload, [pattern]) for workload in plan):
-            raise UsageError(f"no workload matches {pattern!r}; see --list, and --dtype for more")
-    return {workload: why for workload, why in plan.items() if catalog.matches(workload, patterns)}
+        found = {name for name in names if fnmatchcase(name, f"*{pattern}*")}
+        if not found:
+            raise UsageError(f"no workload matches {pattern!r}; {hint}")
+        chosen |= found
+    return chosen
+
+
+def select(plan: Plan, patterns: Sequence[str]) -> Plan:
+    names = matching([w.name for w in plan], patterns, "see --list, and --dtype for more")
+    return {workload: why for workload, why in plan.items() if workload.name in names}
 
 
 def show(args: argparse.Namespace, data: object, text: str) -> None:
@@ -76,7 +85,7 @@ def show(args: argparse.Namespace, data: object, text: str) -> None:
         text = json.dumps(data, indent=2)
     # A narrow encoding must not cost the report of a long run.
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def show_plan(args: argparse.Namespace, plan: Plan) -> None:
@@ -88,7 +97,7 @@ def show_plan(args: argparse.Namespace, plan: Plan) -> None:
 def run_plan(
     plan: Plan, backend: str, device: torch.device, run: Callable[[Workload], Result]
 ) -> list[Result]:
-    results = {w: Result(w, "skipped", why) for w, why in plan.items() if why}
+    results = {w: Result(w.label, "skipped", why) for w, why in plan.items() if why}
     current_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     # Libraries print as they please, and stdout is for the report alone.
     with redirect_stdout(sys.stderr), ff.use_backend(backend), current_device:

@@ -25,22 +25,12 @@ def test_sorted_batches_have_the_same_tokens_and_no_padding():
     assert fmean(map(max, batches)) == pytest.approx(13.32, rel=0.03)
 
 
-def test_lengths_are_read_with_the_tokenizer(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "film", "##s"]
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
-    (tmp_path / "sst2").mkdir()
-    (tmp_path / "sst2/train.tsv").write_text("sentence\tlabel\n" + "a \t0\na films \t1\n" * 64)
-    for folder in (tmp_path, tmp_path / "sst2"):
-        assert lengths.read_sentence_lengths(folder, str(tmp_path / "tokenizer")) == (3, 5) * 64
-
-
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [("", "header"), ("text\n" * 200, "header"), ("sentence\na\n", "1 sentences")],
+    ("by_length", "real", "padded"),
+    [(False, (15.0, 15.4), (32.5, 35.1)), (True, (15.0, 15.4), (15.0, 16.9))],
 )
-def test_a_bad_file_is_refused(tmp_path, text, cause):
-    (tmp_path / "train.tsv").write_text(text)
-    with pytest.raises(ValueError, match=cause):
-        lengths.read_sentence_lengths(tmp_path)
+def test_a_batch_of_pairs_has_the_tokens_and_padding_of_multi30k(by_length, real, padded):
+    sides = lengths.typical_pairs(lengths.fitted_pair_lengths(), 128, by_length)
+    assert [len(side) for side in sides] == [128, 128]
+    assert tuple(map(fmean, sides)) == pytest.approx(real, rel=0.02)
+    assert tuple(map(max, sides)) == pytest.approx(padded, abs=1)

@@ -1,12 +1,17 @@
+import json
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
-from fastformer.bench import report, runner, tables, timing
+from fastformer.bench import chart, report, runner, tables, timing
+from fastformer.bench.accuracy import Comparison
 from fastformer.bench.attention import Attention
 from fastformer.bench.ceilings import Ceiling
-from fastformer.bench.workload import OURS
+from fastformer.bench.workload import OURS, Verdict
 
-FACTS = {"cpu": "Some CPU", "versions": {"torch": "2.13"}}
+FACTS = {"cpu": "Some CPU", "threads": 2, "versions": {"torch": "2.13"}}
 SMALL, LARGE = (Attention("unmasked", torch.float32, 1, 1, length, 8) for length in (4, 8))
 
 
@@ -39,3 +44,38 @@ def test_a_loss_is_shown(results):
 def test_a_baseline_that_missed_a_size_has_no_mean(results):
     del results[1].measurements["sdpa"]
     assert report.summarise(results)[0].speedups == pytest.approx({"plain": 4, "fastest": 4})
+
+
+def through_json(results):
+    return json.loads(json.dumps(report.as_data(FACTS, results), allow_nan=False))
+
+
+def test_a_saved_report_loads_as_it_was(results):
+    assert report.from_data(through_json(results)) == (FACTS, results)
+
+
+def test_an_error_that_is_not_a_number_still_fails_when_loaded(results):
+    results[0].verdict = Verdict([Comparison("loss", math.nan, 1)], "1", {"our loss": math.nan})
+    _, (loaded, _) = report.from_data(through_json(results))
+    assert not loaded.verdict.passed
+
+
+def test_a_report_without_throughput_fields_loads(results):
+    data = through_json(results)
+    for row in data["results"]:
+        del row["unit"]
+        for figures in row["contenders"].values():
+            del figures["per_second"]
+    assert report.from_data(data) == (FACTS, results)
+
+
+def test_the_chart_shows_the_strongest_baseline_at_each_length(results):
+    pytest.importorskip("matplotlib")
+    for result, peaks in zip(results, ([1, 3, 5], [2, None, 9]), strict=True):
+        for (name, measured), peak in zip(result.measurements.items(), peaks, strict=True):
+            result.measurements[name] = replace(measured, peak_bytes=peak and peak * 2**20)
+    figure = chart.draw(FACTS, results[::-1])
+    speed, memory = ([line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes)
+    assert speed[0] == [[4, 2], [8, 0.5]]
+    assert memory[:2] == [[[4, 1], [8, 2]], [[4, 3], [8, 9]]]
+    assert "Some CPU" in figure.get_suptitle()
