@@ -39,6 +39,8 @@ def test_formats_and_encodings(file, text, encoding):
         "Reviews, by sentiment\nsep=,\n\n" + CSV,
         "Text\t\n\t\n" + TSV + "\n\t\n  \n",
         CSV.replace("text", "opinion"),
+        CSV.replace("\n", "\r") + "\n",
+        CSV.replace("; ", ";\r"),
         CSV.replace("\nbad", "\ntext,label\nbad"),
         'text\tlabel\n"""Good,"" she said"\t1\nbad; très\t0\n',
         '"text"\t"label"\n"""Good,"" she said"\t"1"\n"bad; très"\t"0"',
@@ -57,8 +59,8 @@ def test_quotes_in_tsv_are_text_and_swallow_no_row(file, texts):
 @pytest.mark.parametrize("delimiter", ",\t")
 def test_a_quoted_field_may_be_long_and_hold_line_breaks(file, delimiter):
     text = "a\n\nb\t" + "c" * 200_000
-    path = file(f'text|label\n"{text}"|x\n|y\n'.replace("|", delimiter))
-    assert read_table(path, Columns()) == [(2, (text,), "x"), (5, ("",), "y")]
+    path = file(f'text|label\n"{text}"|x\nd|y\n'.replace("|", delimiter))
+    assert read_table(path, Columns()) == [(2, (text,), "x"), (5, ("d",), "y")]
 
 
 def test_pairs_and_named_columns(file):
@@ -81,6 +83,8 @@ def test_pairs_and_named_columns(file):
         ("text,label\na,1\nwell, no,0\n", "line 3: 3 fields, but the header has 2; .* quotes"),
         ("text\tlabel\na\t1\nb\n", "line 3: 1 fields"),
         ('text,label\na,1\n"open,0\nb,1\n', "line 3: a stray quote"),
+        ("id,text,label\n1,a,1\nTotal,,1\n", "line 3: the text is empty"),
+        ("id,label\n1,1\n", "line 1: .* no text column"),
         ("text,label\n\na, \n", "line 3: the label is empty"),
         ('[\n{"text": "a", "label": 1}]', "is a JSON array"),
         (JSONL + '{"text": "a"', "line 4: not JSON"),

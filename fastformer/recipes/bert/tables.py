@@ -25,6 +25,7 @@ _PAIRS = (
 )
 _TEXTS = ("text", "sentence", "review", "tweet", "content", "comment", "message")
 _LABELS = ("labels", "class", "category", "target", "sentiment", "gold_label", "is_duplicate")
+_IDS = ("id", "idx", "index")
 _HEADER_WITHIN = 20  # lines that are not empty
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
@@ -60,7 +61,7 @@ class Columns(NamedTuple):
         others = [name for name in names if name and name not in labels]
         if self.texts:
             texts = [[name.casefold() for name in self.texts]]
-        elif guess and not texts and len(others) == 1 and labels:
+        elif guess and not texts and len(others) == 1 and labels and others[0] not in _IDS:
             texts = [others]
         for kind, found in (("text", texts), ("label", labels))[: 1 + self.labelled]:
             if len(found) != 1:
@@ -79,12 +80,15 @@ def read_table(path: Path | str, columns: Columns) -> list[Record]:
     first = next((line.strip() for line in lines if line.strip()), "")
     if re.match(r"\[\s*(\{|$)", first):
         raise InputError(f"{path} is a JSON array; write JSON Lines, one object a line")
-    read = _json_rows if first.startswith("{") else _delimited_rows
+    is_json = first.startswith("{") or ".jsonl" in Path(path).suffixes
+    read = _json_rows if is_json else _delimited_rows
     records = []
     for line, cells in read(path, lines, columns):
         label = _label(cells.pop()) if columns.labelled else ""
         if columns.labelled and not label:
             raise InputError(f"{path}, line {line}: the label is empty")
+        if columns.labelled and _is_empty(cells):  # such as a row of totals
+            raise InputError(f"{path}, line {line}: the text is empty")
         if records and len(cells) != len(records[0].texts):
             raise InputError(f"{path}, line {line}: single texts are mixed with pairs")
         records.append(Record(line, tuple(cell.strip() for cell in cells), label))
@@ -127,6 +131,9 @@ def _json_cell(name: str, value: Any) -> str:
 
 
 def _delimited_rows(path: Path | str, lines: list[str], columns: Columns) -> Iterator[Cells]:
+    # A CR ends lines if it ends the first. Elsewhere it is a space, which `csv` would refuse.
+    meaning = "\n" if lines and "\r" in lines[0] else " "
+    lines = [part for line in lines for part in line.replace("\r", meaning).split("\n")]
     start, delimiter, header, wanted = _find_header(path, lines, columns)
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
     body = list(enumerate(lines, 1))[start - 1 :]
@@ -167,7 +174,7 @@ def _find_header(
 
 
 def _tabbed(path: Path | str, lines: list[tuple[int, str]], width: int) -> Iterable[Cells]:
-    """Most TSV has no quoting, so a quote is text unless the whole file shows a writer's quoting.
+    """Most TSV has no quoting, so a quote is text unless the file shows a writer's quoting.
 
     Taking a stray quote for the start of a field would swallow the rows up to the next one.
     """
@@ -178,11 +185,11 @@ def _tabbed(path: Path | str, lines: list[tuple[int, str]], width: int) -> Itera
         except InputError:
             return rows
         return quoted if all(_is_empty(c) or _fits(c, width) for _, c in quoted) else rows
-    with_quotes = [cell for _, cells in rows for cell in cells if '"' in cell]
-    is_written = '"' in lines[0][1] or any('""' in cell[1:-1] for cell in with_quotes)
-    if is_written and all(map(_QUOTED.fullmatch, with_quotes)):
-        return _quoted(path, lines, "\t")
-    return rows
+    enclosed = {cell for _, cells in rows for cell in cells if _QUOTED.fullmatch(cell)}
+    if not enclosed.intersection(rows[0][1]) and not any('""' in cell[1:-1] for cell in enclosed):
+        return rows
+    plain = {cell: cell[1:-1].replace('""', '"') for cell in enclosed}
+    return [(number, [plain.get(cell, cell) for cell in cells]) for number, cells in rows]
 
 
 def _quoted(path: Path | str, lines: list[tuple[int, str]], delimiter: str) -> Iterator[Cells]:
