@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from fastformer.huggingface.masks import compact
 from fastformer.huggingface.recording import wants_weights
+from fastformer.huggingface.support import NAME
 from fastformer.nn.packing import attend
-
-NAME = "fastformer"
 
 # Models pass these to kernels that select keys by themselves, and then leave them out of the mask.
 _REFUSED_ARGUMENTS = ("indices", "block_indices", "sinks")

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from transformers import activations
 
-from fastformer.huggingface.attention import NAME, attention_forward
+from fastformer.huggingface.attention import attention_forward
 from fastformer.huggingface.masks import real_tokens
 from fastformer.huggingface.recording import recorded_outputs, wants_weights
+from fastformer.huggingface.support import NAME
 from fastformer.nn import fusion
 from fastformer.nn.packing import Packing, warn_not_packed
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from fastformer.huggingface.support import rules_out
+from fastformer.huggingface.support import refusal, rules_out
 
 # The mildest additive value in use for "masked". Its weight underflows to zero even in float64.
 _MASKED = -1e4
@@ -67,10 +67,7 @@ def create_mask(
     """Windows, chunks and packed sequences hide in `mask_function`; they get the stock mask."""
     config_class: type = type(options.get("config"))
     if not torch.compiler.is_compiling() and rules_out(config_class):
-        raise ValueError(
-            f'models with a {config_class.__name__} cannot use attn_implementation="fastformer": '
-            'transformers supports only "eager" for them'
-        )
+        raise ValueError(refusal(config_class))
     if attention_mask is not None and attention_mask.dim() == 2:
         padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keys = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()

@@ -2,8 +2,12 @@
 
 import functools
 import sys
+import warnings
+from typing import Any
 
 from transformers import PreTrainedModel
+
+NAME = "fastformer"
 
 
 def takes_backend(model_class: type[PreTrainedModel]) -> bool:
@@ -33,3 +37,24 @@ def rules_out(config_class: type) -> bool:
             ]
             return bool(models) and not any(map(takes_backend, models))
     return False
+
+
+def refusal(config_class: type) -> str:
+    return (
+        f'models with a {config_class.__name__} cannot use attn_implementation="{NAME}": '
+        'transformers supports only "eager" for them'
+    )
+
+
+def warn_of_unfit_models() -> None:
+    """Some, such as DeBERTa, call nothing that is registered, so the constructor has to look."""
+    stock = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(stock)
+    def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+        name, config_class = stock(model, *args, **kwargs), type(model.config)
+        if name == NAME and rules_out(config_class):
+            warnings.warn(refusal(config_class), stacklevel=1)  # one place, so shown once
+        return name
+
+    PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[assignment]

@@ -177,8 +177,22 @@ def test_an_argument_that_would_be_ignored_is_refused():
 
 @pytest.mark.parametrize("kind", ["bloom", "mpnet"])
 def test_a_model_that_would_misread_the_mask_is_refused(kind):
+    with pytest.warns(UserWarning, match='supports only "eager"'):
+        model = build(kind, attention="fastformer")
     with pytest.raises(ValueError, match='supports only "eager"'):
-        build(kind, attention="fastformer")(**batch()[0])
+        model(**batch()[0])
+
+
+@pytest.mark.parametrize("kind", ["deberta", "deberta-v2"])
+def test_a_model_that_never_calls_the_back_end_warns(kind):
+    with pytest.warns(UserWarning, match=r"Deberta\w*Config cannot use"):
+        build(kind, attention="fastformer")
+
+
+@pytest.mark.filterwarnings("error:.*cannot use attn_implementation")
+def test_other_models_and_other_back_ends_do_not_warn():
+    assert build("bert", attention="fastformer").config._attn_implementation == "fastformer"
+    assert build("deberta-v2").config._attn_implementation == "eager"
 
 
 class TestAccelerate:
