@@ -6,13 +6,19 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 
 class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
         script = runpy.run_path("csrc/cpu/build.py")
         library = Path(self.get_ext_fullpath(extension.name))
-        script["build"](library, Path(self.build_temp), script["shipped_instruction_sets"]())
+        try:
+            script["build"](library, Path(self.build_temp), script["shipped_instruction_sets"]())
+        except RuntimeError as error:  # setuptools shows its own errors without a traceback
+            raise CompileError(
+                f"{error}\nTo install the GPU back ends alone, set FASTFORMER_SKIP_CPU_BUILD=1."
+            ) from error
 
 
 cpu_extension = Extension("fastformer._cpu", sorted(map(str, Path("csrc/cpu").glob("*.cpp"))))

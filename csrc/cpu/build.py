@@ -40,14 +40,23 @@ def shipped_instruction_sets() -> list[str]:
 
 
 def compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "c++"))
+    command = shlex.split(os.environ.get("CXX", "").strip() or "c++")
     if not shutil.which(command[0]):
         raise RuntimeError(
             f"fastformer's CPU kernels need a C++ compiler, and {command[0]!r} was not found. "
-            "Install GCC 11 or later (`apt install g++`), or name a compiler in CXX. "
-            "To install the GPU back ends alone, set FASTFORMER_SKIP_CPU_BUILD=1."
+            "Install GCC 11 or later (`apt install g++`), or name a compiler in CXX."
         )
     return command
+
+
+def _python_headers() -> str:
+    folder = sysconfig.get_path("include")
+    if not Path(folder, "Python.h").exists():
+        raise RuntimeError(
+            f"fastformer's CPU kernels need Python's headers, and {folder} has no Python.h. "
+            "Install them (`apt install python3-dev`)."
+        )
+    return folder
 
 
 def build(
@@ -64,7 +73,7 @@ def build(
         link_flags.append("-fopenmp")
 
     binding = SOURCES / "binding.cpp"
-    includes = (pybind11.get_include(), sysconfig.get_path("include"))
+    includes = (pybind11.get_include(), _python_headers())
     binding_flags = [f"-isystem{path}" for path in includes]
     binding_flags += [f"-DFF_HAS_{name}" for name in instruction_sets]
     objects = {"binding.o": (binding, binding_flags)}
@@ -83,8 +92,12 @@ def build(
             writer.build(target, "compile", str(source), variables={"flags": _quoted(own_flags)})
         writer.build(library.name, "link", list(objects))
     program = shutil.which("ninja") or str(Path(ninja.BIN_DIR, "ninja"))
-    jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-    subprocess.run([program, "-C", str(folder), *jobs], check=True)
+    jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+    if subprocess.run([program, "-C", str(folder), *jobs], check=False).returncode:
+        raise RuntimeError(
+            f"fastformer's CPU kernels did not build with {shlex.join(compiler())!r}; its messages "
+            "are above. They need C++17 and OpenMP, as in GCC 11 or later (`apt install g++`)."
+        )
 
     # A new file rather than new bytes in the old one, which a running process may have mapped.
     library.parent.mkdir(parents=True, exist_ok=True)
