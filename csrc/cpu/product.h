@@ -94,15 +94,15 @@ struct RescaleAndAccumulate {
   }
 };
 
-template <class Math, int Rows, int Vectors, class Finish>
+// `upcoming` are rows of `depth` words, which are fetched into the cache along the way.
+template <class Math, int Rows, int Vectors, class Finish, class... Row>
 FF_INLINE void multiply_block(Left a, Right b, Index depth, Index row, Index column,
-                              const Finish& finish) {
+                              const Finish& finish, Row... upcoming) {
   Vec sums[Rows][Vectors];
   unroll<Rows * Vectors>([&](auto i) FF_LAMBDA { sums[i / Vectors][i % Vectors] = Vec{}; });
   const float* left = a.words + row * a.row_stride;
   const float* right = b.words + column;
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, left += a.depth_stride, right += b.stride) {
+  const auto step = [&]() FF_LAMBDA {
     Vec columns[Vectors];
     unroll<Vectors>([&](auto v) FF_LAMBDA { columns[v] = load(right + v * kLanes); });
     unroll<Rows>([&](auto r) FF_LAMBDA {
@@ -111,7 +111,18 @@ FF_INLINE void multiply_block(Left a, Right b, Index depth, Index row, Index col
         sums[r][v] = Math::multiply_add(sums[r][v], element, columns[v]);
       });
     });
+    left += a.depth_stride, right += b.stride;
+  };
+  Index k = 0;
+  if constexpr (sizeof...(upcoming) > 0) {
+    for (; k + kLineFloats <= depth; k += kLineFloats) {
+      (__builtin_prefetch(upcoming + k * sizeof(float), 0, 2), ...);
+#pragma GCC unroll 2
+      for (int i = 0; i < kLineFloats; ++i) step();
+    }
   }
+#pragma GCC unroll 2
+  for (; k < depth; ++k) step();
   unroll<Rows * Vectors>([&](auto i) FF_LAMBDA {
     finish(row + i / Vectors, column + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
   });

@@ -53,7 +53,7 @@ class ColumnSums {
         floats_(vectors * stride()),
         task_sums_(tasks.count * floats_) {}
 
-  Index stride() const { return round_up(width_, kCacheLine / sizeof(float)); }
+  Index stride() const { return round_up(width_, kLineFloats); }
 
   // make_worker() gives a function of a row's number and of the sums that it should add to.
   template <class MakeWorker>

@@ -49,7 +49,7 @@ using WideVec = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 using HalfVec = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
-constexpr int kCacheLine = 64;
+constexpr int kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.core
 LAYOUTS = {
     "rows": lambda t: t,
     "columns": lambda t: t.T.contiguous().T,
+    "pages apart": lambda t: torch.empty(len(t), 1024, dtype=t.dtype)[:, : t.shape[1]].copy_(t),
     "scattered": lambda t: t.repeat_interleave(2, 1)[:, ::2],
 }
 
@@ -49,6 +50,14 @@ def test_sizes_past_each_block(cpu, threads, rows, depth, columns, accumulate):
     start = whole_numbers(cpu, rows, columns) if accumulate else None
     expected = a.float() @ b.float() + (start if accumulate else 0)
     assert torch.equal(own_product(a, b, torch.float32, start=start), expected)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 400, 1100), (1000, 400, 48)])
+def test_tasks_shrink_either_way_without_changing_a_bit(cpu, threads, rows, depth, columns):
+    a, b = cpu.randn(rows, depth, grad=False), cpu.randn(depth, columns, grad=False)
+    out = own_product(a, b, torch.float32)
+    torch.testing.assert_close(out, a @ b, rtol=0, atol=2e-4)
+    assert torch.equal(out, own_product(LAYOUTS["columns"](a), b, torch.float32))  # a fixed cut
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
