@@ -10,6 +10,17 @@
 namespace ff::FF_ISA {
 namespace {
 
+template <class... Tensors>
+bool are_floats(const Tensors&... tensors) {
+  return ((tensors.dtype == DType::kFloat32) && ...);  // as an absent tensor's dtype is
+}
+
+// With `Floats`, the dtype is a constant, and the row's branches on it fold away.
+template <bool Floats>
+FF_INLINE Row row_of(const Tensor& t, Index row) {
+  return {Matrix(t).row(row).data, Floats ? DType::kFloat32 : t.dtype};
+}
+
 // residual + dropout(x) for one row.
 struct Addends {
   Row x, residual;
@@ -23,10 +34,11 @@ struct Addends {
 };
 
 // A row of a result. One too large to stay in the cache is streamed to memory.
+template <bool Floats>
 class ResultRow {
  public:
-  ResultRow(const Tensor& t, Index row)
-      : row_(Matrix(t).row(row)),
+  FF_INLINE ResultRow(const Tensor& t, Index row)
+      : row_(row_of<Floats>(t, row)),
         streams_(t.dtype == DType::kFloat32 && t.elements() >= kFewestStreamed &&
                  t.size[1] % 16 == 0 &&
                  reinterpret_cast<std::uintptr_t>(t.data) % kCacheLine == 0) {}
@@ -44,23 +56,23 @@ class ResultRow {
 
 // The next row of an input, fetched during the passes that read only the cache. Where there is
 // none, `otherwise` is some row of floats that the cache holds.
+template <bool Floats>
 class NextRow {
  public:
-  NextRow(const Tensor& t, Index row, const void* otherwise)
+  FF_INLINE NextRow(const Tensor& t, Index row, const void* otherwise)
       : data_(t && row + 1 < t.size[0] ? Matrix(t).row(row + 1).data
                                        : static_cast<const char*>(otherwise)),
-        size_(size_of(t.dtype)) {}
+        size_(Floats ? sizeof(float) : size_of(t.dtype)) {}
 
-  FF_INLINE void prefetch(Index i) const { __builtin_prefetch(data_ + i * size_); }
+  FF_INLINE void prefetch(Index i) const { __builtin_prefetch(data_ + i * size_, 0, 2); }
 
  private:
   const char* data_;
   Index size_;
 };
 
-}  // namespace
-
-void layer_norm_forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int threads) {
+template <bool Floats>
+void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int threads) {
   const Index width = p.x.size[1];
   const RowBuffer weights(p.weight, width, 1), biases(p.bias, width, 0);
   const DropoutMask dropout(p.dropout);
@@ -68,11 +80,11 @@ void layer_norm_forward(const LayerNormProblem& p, const LayerNormOutputs& outpu
   RowTasks(p.x.size[0], width, threads).for_each_row([&] {
     return [&, scratch = RowBuffer(width), factors = RowBuffer(width)](Index row) {
       if (dropout) dropout.draw_row(row, width, factors);
-      const Addends addends = {Matrix(p.x).row(row), Matrix(p.residual).row(row),
+      const Addends addends = {row_of<Floats>(p.x, row), row_of<Floats>(p.residual, row),
                                dropout ? +factors : nullptr};
-      const Row total = Matrix(outputs.total).row(row);
-      const ResultRow out(outputs.out, row);
-      const NextRow next_x(p.x, row, scratch), next_residual(p.residual, row, scratch);
+      const Row total = row_of<Floats>(outputs.total, row);
+      const ResultRow<Floats> out(outputs.out, row);
+      const NextRow<Floats> next_x(p.x, row, scratch), next_residual(p.residual, row, scratch);
       float* const values = scratch;
       const float *const weight = weights, *const bias = biases;
 
@@ -106,8 +118,9 @@ void layer_norm_forward(const LayerNormProblem& p, const LayerNormOutputs& outpu
   });
 }
 
-void layer_norm_backward(const LayerNormProblem& p, const Tensor& stats,
-                         const LayerNormGradients& grads, int threads) {
+template <bool Floats>
+void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGradients& grads,
+              int threads) {
   const Index width = p.x.size[1];
   const RowBuffer weights(p.weight, width, 1);
   const DropoutMask dropout(p.dropout);
@@ -118,11 +131,12 @@ void layer_norm_backward(const LayerNormProblem& p, const Tensor& stats,
     return [&, scratch = RowBuffer(width), drawn = RowBuffer(width)](Index row, float* sums) {
       if (dropout) dropout.draw_row(row, width, drawn);
       const float* const factors = dropout ? +drawn : nullptr;
-      const Addends addends = {Matrix(p.x).row(row), Matrix(p.residual).row(row),
+      const Addends addends = {row_of<Floats>(p.x, row), row_of<Floats>(p.residual, row),
                                p.summed ? nullptr : factors};
-      const Row grad_out = Matrix(grads.out).row(row), grad_total = Matrix(grads.total).row(row);
-      const ResultRow grad_x(grads.x, row), grad_residual(grads.residual, row);
-      const NextRow next_x(p.x, row, scratch), next_residual(p.residual, row, scratch),
+      const Row grad_out = row_of<Floats>(grads.out, row),
+                grad_total = row_of<Floats>(grads.total, row);
+      const ResultRow<Floats> grad_x(grads.x, row), grad_residual(grads.residual, row);
+      const NextRow<Floats> next_x(p.x, row, scratch), next_residual(p.residual, row, scratch),
           next_grad(grads.out, row, scratch);
       const float mean = stats.as<float>()[2 * row], inverse_std = stats.as<float>()[2 * row + 1];
       float *const deviations = scratch, *const weight_sums = sums;
@@ -157,6 +171,19 @@ void layer_norm_backward(const LayerNormProblem& p, const Tensor& stats,
   });
   column_sums.write(0, grads.weight);
   column_sums.write(1, grads.bias);
+}
+
+}  // namespace
+
+void layer_norm_forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int threads) {
+  const bool floats = are_floats(p.x, p.residual, outputs.out, outputs.total);
+  (floats ? forward<true> : forward<false>)(p, outputs, threads);
+}
+
+void layer_norm_backward(const LayerNormProblem& p, const Tensor& stats,
+                         const LayerNormGradients& grads, int threads) {
+  const bool floats = are_floats(p.x, p.residual, grads.out, grads.total, grads.x, grads.residual);
+  (floats ? backward<true> : backward<false>)(p, stats, grads, threads);
 }
 
 }  // namespace ff::FF_ISA
