@@ -3,6 +3,7 @@
 // Keys lie in the lanes instead, and K and V are read from memory once for all the heads that
 // share them. A task is a stretch of one key head's keys; the stretches are merged at the end.
 #include <cmath>
+#include <optional>
 #include <vector>
 
 #include "attention_scores.h"
@@ -17,7 +18,7 @@ constexpr int kFewestStretchTiles = 4;
 // A tile of keys or values as rows of floats: the tensor's own memory where that will do.
 class FloatRows {
  public:
-  explicit FloatRows(Index width) : width_(width), copy_(width) {}
+  explicit FloatRows(Index width) : width_(width) {}
 
   Right view(Matrix source, KeySet seen) {
     const KeySpan span(seen);
@@ -25,14 +26,26 @@ class FloatRows {
         seen == key_range(span.begin, span.end)) {
       return {reinterpret_cast<float*>(source.from(span.begin).data), source.row_stride};
     }
-    copy_.fill(source, seen);
-    return copy_.right(span.begin);
+    if (!copy_) copy_.emplace(width_);
+    copy_->fill(source, seen);
+    return copy_->right(span.begin);
   }
 
  private:
   Index width_;
-  KeyTile<FloatMath, Sum::kOverRows> copy_;
+  std::optional<KeyTile<FloatMath, Sum::kOverRows>> copy_;
 };
+
+// Lane j of the result is the sum of v[j]. Each level adds pairs of blocks and halves the vectors.
+template <int Size = kLanes / 2>
+FF_INLINE Vec sums_of_lanes(Vec (&v)[kLanes]) {
+  unroll<Size>([&](auto i) FF_LAMBDA {
+    v[i] =
+        shuffle<Blocks<Size, 0>>(v[i], v[i + Size]) + shuffle<Blocks<Size, 1>>(v[i], v[i + Size]);
+  });
+  if constexpr (Size > 1) return sums_of_lanes<Size / 2>(v);
+  return v[0];
+}
 
 // The dot products of one query with `count` keys, in the first lanes.
 FF_INLINE Vec dot_products(const float* query, Index width, Right keys, int count) {
@@ -44,10 +57,7 @@ FF_INLINE Vec dot_products(const float* query, Index width, Right keys, int coun
       if (j < count) sums[j] += part * load(keys.words + j * keys.stride + i);
     });
   }
-  transpose(sums);
-  Vec total = {};
-  unroll<kLanes>([&](auto j) FF_LAMBDA { total += sums[j]; });
-  return total;
+  return sums_of_lanes(sums);
 }
 
 // The softmax of one stretch of keys so far, for each query of each head in the group.
@@ -63,18 +73,19 @@ struct Partial {
 
 class StretchDecoder {
  public:
-  explicit StretchDecoder(const AttentionProblem& p)
+  StretchDecoder(const AttentionProblem& p, Index most_rows)
       : p_(p),
         group_(heads_per_key_head(p)),
         query_stride_(round_up(p.query.size[3], kLanes)),
         out_stride_(padded_stride(p.value.size[3])),
         keys_(p.key.size[3]),
         values_(p.value.size[3]),
-        queries_(group_ * kMostQueries * query_stride_),
-        biases_(group_ * kMostQueries * kTile),
-        weights_(group_ * kMostQueries * kTile),
-        rescale_(group_ * kMostQueries),
-        seen_(group_ * kMostQueries) {}
+        floats_(most_rows * (query_stride_ + 2 * kTile + 1)),
+        weights_(floats_),
+        biases_(weights_ + most_rows * kTile),
+        queries_(biases_ + most_rows * kTile),
+        rescale_(queries_ + most_rows * query_stride_),
+        seen_(most_rows) {}
 
   void run(const Sequence& sequence, Index key_head, Index first_key, Index end_key,
            Partial state) {
@@ -176,8 +187,9 @@ class StretchDecoder {
   std::vector<Head> heads_;
   Prefetcher ahead_;
   FloatRows keys_, values_;
-  Buffer<> queries_, biases_, weights_, rescale_;
-  Buffer<KeySet> seen_;
+  const Buffer<> floats_;  // one allocation: over a few keys, each costs as much as a head
+  float *const weights_, *const biases_, *const queries_, *const rescale_;
+  std::vector<KeySet> seen_;
 };
 
 void merge(Partial into, Partial other, Index rows, Index width, Index out_stride) {
@@ -225,7 +237,7 @@ void attention_decode(const AttentionProblem& p, const AttentionOutputs& outputs
   };
 
   run_tasks(groups * stretches, threads, [&] {
-    return [&, decoder = StretchDecoder(p), own = Buffer<>(floats)](Index task) mutable {
+    return [&, decoder = StretchDecoder(p, most_rows), own = Buffer<>(floats)](Index task) mutable {
       const Index g = task / stretches, stretch = task % stretches;
       const Sequence sequence = sequences[g / key_heads];
       const Index tiles = ceil_div(sequence.keys, kTile);

@@ -1,18 +1,13 @@
 // The Python module. It reads tensors through their Python attributes and never links against
 // torch, so one build serves every torch version.
-#include <pybind11/pybind11.h>
-
+#include <algorithm>
 #include <cmath>
+#include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
-#include "api.h"
-
-namespace py = pybind11;
+#include "python_tensors.h"
 
 namespace ff {
 
@@ -35,54 +30,6 @@ extern const Kernels kKernels;
 
 namespace {
 
-// Python objects that every call needs. They are never freed: the interpreter may be gone by then.
-struct Handles {
-  py::str data_ptr{"data_ptr"}, dtype{"dtype"}, shape{"shape"}, stride{"stride"};
-  py::module_ torch = py::module_::import("torch");
-  py::object thread_count = torch.attr("get_num_threads");
-  py::object dtypes[6] = {torch.attr("float32"), torch.attr("bfloat16"), torch.attr("float16"),
-                          torch.attr("bool"),    torch.attr("int32"),    torch.attr("int64")};
-};
-const Handles* handles;
-
-DType to_dtype(py::handle dtype) {
-  for (int i = 0; i < 6; ++i) {
-    if (dtype.is(handles->dtypes[i])) return static_cast<DType>(i);
-  }
-  throw py::type_error("no CPU kernel takes " + std::string(py::str(dtype)));
-}
-
-Tensor to_tensor(py::handle object) {
-  Tensor t;
-  if (object.is_none()) return t;
-  const py::tuple shape = object.attr(handles->shape), strides = object.attr(handles->stride)();
-  if (shape.size() > 4) throw py::value_error("a CPU kernel got a tensor of more than four axes");
-  t.rank = shape.size();
-  for (int axis = 0; axis < t.rank; ++axis) {
-    t.size[axis] = shape[axis].cast<Index>();
-    t.stride[axis] = t.size[axis] == 1 ? 0 : strides[axis].cast<Index>();
-  }
-  t.dtype = to_dtype(object.attr(handles->dtype));
-  if (!t.elements()) return t;
-  t.data = reinterpret_cast<char*>(object.attr(handles->data_ptr)().cast<std::uintptr_t>());
-  if (!t.data) throw py::value_error("a CPU kernel got a tensor that has no memory");
-  return t;
-}
-
-// A tensor about to be written in full. Faulting in fresh 4 KB pages can cost more than the kernel
-// itself, so large results ask for huge pages.
-Tensor to_result(py::handle object) {
-  const Tensor t = to_tensor(object);
-#if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto address = reinterpret_cast<std::uintptr_t>(t.data);
-  const std::uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
-  const std::uintptr_t end = (address + t.elements() * size_of(t.dtype)) & ~(kHugePage - 1);
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-  return t;
-}
-
 // Packed [tokens, H, D] becomes [1, H, tokens, D].
 Tensor by_heads(Tensor t) {
   if (t.rank != 3) return t;
@@ -94,68 +41,69 @@ Tensor by_heads(Tensor t) {
 }
 
 template <class T>
-T field(py::handle problem, const char* name) {
+T field(py::handle problem, py::handle name) {
   if constexpr (std::is_same_v<T, Tensor>) {
-    return to_tensor(problem.attr(name));
+    return to_tensor(py::getattr(problem, name));
   } else {
-    return problem.attr(name).cast<T>();
+    return py::getattr(problem, name).cast<T>();
   }
 }
 
-Dropout to_dropout(py::handle problem) {
-  const double p = field<double>(problem, "dropout_p");
-  const float keep_scale = p < 1 ? 1 / (1 - p) : 0;
-  const Tensor seed = field<Tensor>(problem, "seed");
-  if (!seed) return {0, 0, keep_scale};
-  return {*seed.as<std::uint64_t>(), static_cast<int>(std::nearbyint(p * 65536)), keep_scale};
+using Rate = std::pair<int, float>;  // `drop_threshold` and `keep_scale` of problems.py
+
+Dropout to_dropout(py::handle problem, Rate rate) {
+  const Tensor seed = field<Tensor>(problem, FF_NAME(seed));
+  if (!seed) return {0, 0, rate.second};
+  return {*seed.as<std::uint64_t>(), rate.first, rate.second};
 }
 
-AttentionProblem to_attention(py::handle p) {
-  return {by_heads(field<Tensor>(p, "query")),
-          by_heads(field<Tensor>(p, "key")),
-          by_heads(field<Tensor>(p, "value")),
-          field<Tensor>(p, "mask"),
-          field<Tensor>(p, "bias"),
-          field<Tensor>(p, "alibi_slopes"),
-          field<Tensor>(p, "cu_seqlens_q"),
-          field<Tensor>(p, "cu_seqlens_k"),
-          field<Index>(p, "window_left"),
-          field<Index>(p, "window_right"),
-          field<bool>(p, "top_left"),
-          field<float>(p, "scale"),
-          field<float>(p, "softcap"),
-          to_dropout(p)};
+AttentionProblem to_attention(py::handle p, Rate rate) {
+  return {by_heads(field<Tensor>(p, FF_NAME(query))),
+          by_heads(field<Tensor>(p, FF_NAME(key))),
+          by_heads(field<Tensor>(p, FF_NAME(value))),
+          field<Tensor>(p, FF_NAME(mask)),
+          field<Tensor>(p, FF_NAME(bias)),
+          field<Tensor>(p, FF_NAME(alibi_slopes)),
+          field<Tensor>(p, FF_NAME(cu_seqlens_q)),
+          field<Tensor>(p, FF_NAME(cu_seqlens_k)),
+          field<Index>(p, FF_NAME(window_left)),
+          field<Index>(p, FF_NAME(window_right)),
+          field<bool>(p, FF_NAME(top_left)),
+          field<float>(p, FF_NAME(scale)),
+          field<float>(p, FF_NAME(softcap)),
+          to_dropout(p, rate)};
 }
 
-LayerNormProblem to_layer_norm(py::handle p) {
-  return {field<Tensor>(p, "x"),
-          field<Tensor>(p, "residual"),
-          field<Tensor>(p, "weight"),
-          field<Tensor>(p, "bias"),
-          to_dropout(p),
-          field<float>(p, "eps"),
-          field<bool>(p, "summed")};
+LayerNormProblem to_layer_norm(py::handle p, Rate rate) {
+  return {field<Tensor>(p, FF_NAME(x)),
+          field<Tensor>(p, FF_NAME(residual)),
+          field<Tensor>(p, FF_NAME(weight)),
+          field<Tensor>(p, FF_NAME(bias)),
+          to_dropout(p, rate),
+          field<float>(p, FF_NAME(eps)),
+          field<bool>(p, FF_NAME(summed))};
 }
 
-ActivationProblem to_activation(py::handle p) {
+ActivationProblem to_activation(py::handle p, Rate rate) {
   const char* const kNames[] = {"relu", "gelu", "gelu_tanh", "silu"};
-  const auto name = field<std::string>(p, "activation");
+  const auto name = field<std::string>(p, FF_NAME(activation));
   for (int i = 0; i < 4; ++i) {
     if (name != kNames[i]) continue;
-    return {field<Tensor>(p, "projected"), field<Tensor>(p, "bias"), static_cast<Activation>(i),
-            to_dropout(p)};
+    return {field<Tensor>(p, FF_NAME(projected)), field<Tensor>(p, FF_NAME(bias)),
+            static_cast<Activation>(i), to_dropout(p, rate)};
   }
   throw py::value_error("no CPU kernel has the activation " + name);
 }
 
 CrossEntropyProblem to_cross_entropy(py::handle p) {
-  return {field<Tensor>(p, "logits"), field<Tensor>(p, "target"), field<Tensor>(p, "class_weight"),
-          field<Index>(p, "ignore_index"), field<float>(p, "label_smoothing")};
+  return {field<Tensor>(p, FF_NAME(logits)), field<Tensor>(p, FF_NAME(target)),
+          field<Tensor>(p, FF_NAME(class_weight)), field<Index>(p, FF_NAME(ignore_index)),
+          field<float>(p, FF_NAME(label_smoothing))};
 }
 
 template <class Kernel, class... Arguments>
 auto call(Kernel kernel, const Arguments&... arguments) {
-  const int threads = py::cast<int>(handles->thread_count());
+  const int threads = py::cast<int>(torch->thread_count());
   const py::gil_scoped_release release;
   return kernel(arguments..., threads);
 }
@@ -201,17 +149,17 @@ bool is_amd() {
 
 using Object = py::handle;
 
-void attention_forward(const Kernels& k, Object problem, Object out, Object remainder,
+void attention_forward(const Kernels& k, Object problem, Rate rate, Object out, Object remainder,
                        Object stats) {
-  call(k.attention_forward, to_attention(problem),
+  call(k.attention_forward, to_attention(problem, rate),
        AttentionOutputs{by_heads(to_result(out)), by_heads(to_result(remainder)),
                         by_heads(to_result(stats))});
 }
 
-void attention_backward(const Kernels& k, Object problem, Object out, Object remainder,
+void attention_backward(const Kernels& k, Object problem, Rate rate, Object out, Object remainder,
                         Object stats, Object grad_out, Object grad_query, Object grad_key,
                         Object grad_value, Object grad_bias) {
-  call(k.attention_backward, to_attention(problem),
+  call(k.attention_backward, to_attention(problem, rate),
        AttentionOutputs{by_heads(to_tensor(out)), by_heads(to_tensor(remainder)),
                         by_heads(to_tensor(stats))},
        AttentionGradients{by_heads(to_tensor(grad_out)), by_heads(to_result(grad_query)),
@@ -219,26 +167,80 @@ void attention_backward(const Kernels& k, Object problem, Object out, Object rem
                           to_tensor(grad_bias)});
 }
 
-void layer_norm_forward(const Kernels& k, Object problem, Object out, Object total, Object stats) {
-  call(k.layer_norm_forward, to_layer_norm(problem),
+// Nothing for whatever needs torch's dispatcher or autograd, or has no memory of its own to read.
+std::optional<Tensor> to_plain_tensor(Object object) {
+  if (!py::type::handle_of(object).is(torch->tensor_type) ||
+      field<bool>(object, FF_NAME(requires_grad)) || !field<bool>(object, FF_NAME(is_cpu)) ||
+      call_method(object, FF_NAME(is_neg)).cast<bool>()) {
+    return {};
+  }
+  try {
+    const Tensor t = to_tensor(object);
+    if (t.rank == 4 && t.data) return t;
+  } catch (const py::builtin_exception&) {
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+  }
+  return {};
+}
+
+bool broadcasts(const Tensor& mask, Index batch, Index heads, Index keys) {
+  const auto fits = [&](int axis, Index size) {
+    return mask.size[axis] == 1 || mask.size[axis] == size;
+  };
+  return fits(0, batch) && fits(1, heads) && fits(2, 1) && fits(3, keys);
+}
+
+// Attention for one query, from arguments that nobody has checked; None unless plainly valid.
+py::object try_decoding_step(const Kernels& kernels, Object query, Object key, Object value,
+                             Object mask, Object scale, bool grouped, Index most_head_size) {
+  const auto q = to_plain_tensor(query);
+  if (!q || q->size[2] != 1 || q->dtype > DType::kFloat16) return py::none();
+  const auto k = to_plain_tensor(key), v = to_plain_tensor(value);
+  const auto m = mask.is_none() ? Tensor{} : to_plain_tensor(mask);
+  if (!k || !v || !m) return py::none();
+
+  const Index batch = q->size[0], heads = q->size[1], size = q->size[3];
+  const double factor = scale.is_none()              ? 1 / std::sqrt(double(size))
+                        : PyFloat_Check(scale.ptr()) ? scale.cast<double>()
+                                                     : NAN;
+  const bool is_valid =
+      k->dtype == q->dtype && v->dtype == q->dtype && std::equal(k->size, k->size + 4, v->size) &&
+      k->size[0] == batch && k->size[3] == size && size <= most_head_size &&
+      (grouped ? heads % k->size[1] == 0 : heads == k->size[1]) &&
+      (!*m || (m->dtype == DType::kBool && broadcasts(*m, batch, heads, k->size[2]))) &&
+      std::abs(factor) <= std::numeric_limits<float>::max();
+  if (!is_valid) return py::none();
+
+  const py::object out = call_method(query, FF_NAME(new_empty), py::int_(batch), py::int_(heads),
+                                     py::int_(1), py::int_(size));
+  AttentionProblem problem = {*q, *k, *v, *m};
+  problem.window_left = problem.window_right = -1, problem.scale = factor;
+  call(kernels.attention_forward, problem, AttentionOutputs{to_result(out)});
+  return out;
+}
+
+void layer_norm_forward(const Kernels& k, Object problem, Rate rate, Object out, Object total,
+                        Object stats) {
+  call(k.layer_norm_forward, to_layer_norm(problem, rate),
        LayerNormOutputs{to_result(out), to_result(total), to_result(stats)});
 }
 
-void layer_norm_backward(const Kernels& k, Object problem, Object stats, Object grad_out,
+void layer_norm_backward(const Kernels& k, Object problem, Rate rate, Object stats, Object grad_out,
                          Object grad_total, Object grad_x, Object grad_residual, Object grad_weight,
                          Object grad_bias) {
-  call(k.layer_norm_backward, to_layer_norm(problem), to_tensor(stats),
+  call(k.layer_norm_backward, to_layer_norm(problem, rate), to_tensor(stats),
        LayerNormGradients{to_tensor(grad_out), to_tensor(grad_total), to_result(grad_x),
                           to_result(grad_residual), to_result(grad_weight), to_result(grad_bias)});
 }
 
-void activation_forward(const Kernels& k, Object problem, Object hidden) {
-  call(k.activation_forward, to_activation(problem), to_result(hidden));
+void activation_forward(const Kernels& k, Object problem, Rate rate, Object hidden) {
+  call(k.activation_forward, to_activation(problem, rate), to_result(hidden));
 }
 
-void activation_backward(const Kernels& k, Object problem, Object grad, Object hidden,
+void activation_backward(const Kernels& k, Object problem, Rate rate, Object grad, Object hidden,
                          Object grad_bias) {
-  call(k.activation_backward, to_activation(problem), to_tensor(grad), to_result(hidden),
+  call(k.activation_backward, to_activation(problem, rate), to_tensor(grad), to_result(hidden),
        to_result(grad_bias));
 }
 
@@ -260,10 +262,11 @@ double spin_multiply_adds(const Kernels& k, Object dtype, Index rounds) {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace ff;
-  handles = new Handles;
+  torch = new Torch;
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("attention_forward", attention_forward)
       .def("attention_backward", attention_backward)
+      .def("try_decoding_step", try_decoding_step)
       .def("layer_norm_forward", layer_norm_forward)
       .def("layer_norm_backward", layer_norm_backward)
       .def("activation_forward", activation_forward)

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends.interface import Backend, Request
+from fastformer.backends.interface import MAX_HEAD_SIZE, Backend, Request
+from fastformer.backends.problems import (
+    ActivationProblem,
+    AttentionProblem,
+    LayerNormProblem,
+    drop_threshold,
+    keep_scale,
+)
 
 # With fewer rows than this, packing the weights costs more than our product gains.
 _FEWEST_OWN_ROWS = 32
@@ -51,23 +58,33 @@ class CpuBackend(Backend):
             return f"the tensors are on {request.device}"
         return None if self._builds else self._load_error
 
-    def attention_forward(self, *args: Any) -> None:
-        self._kernels.attention_forward(*args)
+    def attention_forward(self, problem: AttentionProblem, *args: Any) -> None:
+        self._kernels.attention_forward(problem, _rate(problem.dropout_p), *args)
 
-    def attention_backward(self, *args: Any) -> None:
-        self._kernels.attention_backward(*args)
+    def attention_backward(self, problem: AttentionProblem, *args: Any) -> None:
+        self._kernels.attention_backward(problem, _rate(problem.dropout_p), *args)
 
-    def layer_norm_forward(self, *args: Any) -> None:
-        self._kernels.layer_norm_forward(*args)
+    def try_decoding_step(
+        self, query: Any, key: Any, value: Any, mask: Any, scale: Any, grouped: bool
+    ) -> Tensor | None:
+        """Attention for one query, from unchecked arguments; None unless they are plainly valid."""
+        if not self._builds:
+            return None
+        return self._kernels.try_decoding_step(
+            query, key, value, mask, scale, grouped, MAX_HEAD_SIZE
+        )
 
-    def layer_norm_backward(self, *args: Any) -> None:
-        self._kernels.layer_norm_backward(*args)
+    def layer_norm_forward(self, problem: LayerNormProblem, *args: Any) -> None:
+        self._kernels.layer_norm_forward(problem, _rate(problem.dropout_p), *args)
 
-    def activation_forward(self, *args: Any) -> None:
-        self._kernels.activation_forward(*args)
+    def layer_norm_backward(self, problem: LayerNormProblem, *args: Any) -> None:
+        self._kernels.layer_norm_backward(problem, _rate(problem.dropout_p), *args)
 
-    def activation_backward(self, *args: Any) -> None:
-        self._kernels.activation_backward(*args)
+    def activation_forward(self, problem: ActivationProblem, *args: Any) -> None:
+        self._kernels.activation_forward(problem, _rate(problem.dropout_p), *args)
+
+    def activation_backward(self, problem: ActivationProblem, *args: Any) -> None:
+        self._kernels.activation_backward(problem, _rate(problem.dropout_p), *args)
 
     def cross_entropy(self, *args: Any) -> None:
         self._kernels.cross_entropy(*args)
@@ -107,6 +124,11 @@ class CpuBackend(Backend):
             operations = self._kernels.spin_multiply_adds(dtype, 5_000_000)
             rates.append(operations / (time.perf_counter() - start))
         return max(rates)
+
+
+@functools.lru_cache
+def _rate(dropout_p: float) -> tuple[int, float]:
+    return drop_threshold(dropout_p), keep_scale(dropout_p)
 
 
 @functools.cache

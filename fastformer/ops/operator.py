@@ -1,7 +1,7 @@
 """Makes a kernel behave as a torch op, and keeps the dispatcher's cost out of plain eager calls."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 _LIBRARY = torch.library.Library("fastformer", "DEF")
 _SCALARS = frozenset((type(None), bool, int, float, str))  # quicker to rule out than by isinstance
+_has_storage = torch._C._has_storage
 
 
 class Operator:
@@ -72,7 +73,9 @@ class Operator:
 
         # A forward that takes `ctx` spares autograd from binding a signature on every call.
         derivatives: dict[str, Any] = {"backward": differentiate, "jvp": refuse_tangents}
-        self._eager = _function(name, forward=forward_and_save, **derivatives)
+        eager = _function(name, forward=forward_and_save, **derivatives)
+        # What `Function.apply` adds to this is for torch.func, and `__call__` has ruled that out.
+        self._apply = super(torch.autograd.Function, eager).apply
         # torch.func does not accept the autograd of a library op.
         self._transformable = _function(
             name,
@@ -83,21 +86,22 @@ class Operator:
         self._transformable.generate_vmap_rule = True
 
     def __call__(self, *args: Any) -> Outputs:
-        if torch.compiler.is_compiling():
+        watching = watcher()
+        if watching == "dispatcher":
             return self.op(*args)
-        if torch._C._are_functorch_transforms_active():
+        if watching == "transform":
             return self._transformable.apply(*args)
-        if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-            return self.op(*args)
         needs_grad = False
         for arg in args:
             if type(arg) not in _SCALARS and isinstance(arg, Tensor):
                 # The dispatcher gives memory to wrappers and to lazy zeros and negations.
-                if type(arg) not in PLAIN_TENSORS or not holds_its_values(arg):
+                if type(arg) not in PLAIN_TENSORS or not _has_storage(arg):
+                    return self.op(*args)
+                if arg._is_zerotensor() or arg.is_neg():
                     return self.op(*args)
                 needs_grad = needs_grad or arg.requires_grad
-        if (needs_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            return self._eager.apply(*args)
+        if watching or (needs_grad and torch.is_grad_enabled()):
+            return self._apply(*args)
         return self._run(*args)
 
     def _run(self, *args: Any) -> Outputs:
@@ -106,18 +110,15 @@ class Operator:
         return outputs
 
 
-def holds_its_values(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor) and not (tensor._is_zerotensor() or tensor.is_neg())
-
-
-def runs_plainly() -> bool:
-    """Whether no transform, mode or tracer has to see the calls made now."""
-    return not (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or forward_ad._current_level >= 0
-    )
+def watcher() -> Literal["dispatcher", "transform", "tangents", None]:
+    """What has to see the calls made now, apart from reverse-mode autograd."""
+    if torch.compiler.is_compiling():
+        return "dispatcher"
+    if torch._C._are_functorch_transforms_active():
+        return "transform"
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return "dispatcher"
+    return "tangents" if forward_ad._current_level >= 0 else None
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

@@ -101,7 +101,11 @@ def test_a_gpu_back_end_refuses_cpu_tensors(cpu, name):
 
 
 def stand_in(refusal=None, deferral=None):
-    return SimpleNamespace(refusal=lambda request: refusal, deferral=lambda request: deferral)
+    return SimpleNamespace(
+        refusal=lambda request: refusal,
+        deferral=lambda request: deferral,
+        try_decoding_step=lambda *_: None,
+    )
 
 
 @pytest.mark.parametrize(
