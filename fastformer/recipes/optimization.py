@@ -22,7 +22,7 @@ class Updater:
         self.task, self.run, settings = task, run, run.settings
         self.model: nn.Module = task.model.to(settings.device).train()
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.dim() > 1]},
             {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]

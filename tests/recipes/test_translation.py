@@ -47,6 +47,10 @@ def test_pairs_stay_aligned_and_skipped_ones_are_counted(parallel, vocabulary):
     assert "3 pairs; skipped 2 with a blank side and 1 longer than 4 tokens" in corpus.summary
 
 
+def test_the_last_pair_may_have_a_blank_side(parallel):
+    assert list(parallel("a\nb\n", "c\n\n").pairs()) == [("a", "c")]
+
+
 def test_the_digest_follows_the_text_and_not_its_form(parallel):
     plain = parallel("a\nb\n", "c\nd\n").digests
     assert parallel("a \r\nb", "c\nd\n", "utf-16").digests == plain

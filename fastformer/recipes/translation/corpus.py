@@ -24,12 +24,12 @@ class ParallelText:
 
     def __init__(self, source: Path, target: Path) -> None:
         self.paths = source, target
-        (self.lines, source_digest), (target_lines, target_digest) = map(_survey, self.paths)
-        self.digests = source_digest, target_digest
-        if self.lines != target_lines:
+        lines, last_texts, self.digests = zip(*map(_survey, self.paths), strict=True)
+        self.lines = min(lines)
+        if lines[0] != lines[1] and last_texts[0] != last_texts[1]:  # blank ends may differ
             raise InputError(
-                f"{source} has {self.lines:,} lines and {target} has {target_lines:,}, apart from "
-                "blank lines at the end; each line must translate the same line of the other file"
+                f"{source} has {lines[0]:,} lines and {target} has {lines[1]:,}; "
+                "each line must translate the same line of the other file"
             )
 
     def pairs(self) -> Iterator[tuple[str, str]]:
@@ -45,8 +45,8 @@ class ParallelText:
             yield from pair
 
 
-def _survey(path: Path) -> tuple[int, str]:
-    """The number of the last line with text, and a digest that the file's form does not affect."""
+def _survey(path: Path) -> tuple[int, int, str]:
+    """The lines, the last one with text, and a digest that the file's form does not affect."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} must be a regular file, since it is read more than once")
     last, digest = 0, hashlib.sha256()
@@ -56,7 +56,7 @@ def _survey(path: Path) -> tuple[int, str]:
             digest.update(f"{number} {text}\n".encode())
     if not last:
         raise InputError(f"{path} has no text")
-    return last, f"sha256:{digest.hexdigest()[:16]}"
+    return number, last, f"sha256:{digest.hexdigest()[:16]}"
 
 
 class Sentences:

@@ -1,5 +1,6 @@
 """A joint byte-level BPE: any text has an encoding, and decoding needs no detokeniser."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,5 +71,5 @@ class Vocabulary:
 
 
 def tidy(sentence: str) -> str:
-    """Any run of white space, line separators and no-break spaces included, becomes one space."""
-    return " ".join(sentence.split())
+    """Composes accents, and makes one space of any run of white space or line separators."""
+    return unicodedata.normalize("NFC", " ".join(sentence.split()))
