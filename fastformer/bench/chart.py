@@ -51,7 +51,8 @@ def draw(facts: dict[str, Any], results: Sequence[Result]) -> "Figure":
         case, (speed, memory) = group[0].case, rows[group[0].dtype]
         curve = {_length(label): compared[label] for label in group}
         index = cases.index(case)
-        style: dict[str, Any] = {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
+        marker = _MARKERS[index % len(_MARKERS)]
+        style: dict[str, Any] = {"color": f"C{index}", "marker": marker, "markersize": 4.5}
         speedups = [min(report.speedups(result).values()) for result in curve.values()]
         (legend[case],) = speed.plot(list(curve), speedups, **style)
         ours, stock = zip(*map(_mebibytes, curve.values()), strict=True)

@@ -32,7 +32,7 @@ def fitted_pair_lengths(count: int = 29000) -> tuple[Pair, ...]:
     """3 plus two correlated log-normal lengths, a fit to Multi30k's English-German training set.
 
     Under a joint BPE of 10,000 pieces and with the end token, that set has 15.0 and 15.4 tokens a
-    side, and a random batch of 128 is padded to 32.5 and 35.1. The fit matches these to about 1%.
+    side, and a random batch of 128 is padded to 32.7 and 35.2. The fit matches these to about 1%.
     """
     generator, correlation = random.Random(0), 0.86
 

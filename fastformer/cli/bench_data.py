@@ -47,14 +47,12 @@ def sentences(args: argparse.Namespace) -> tuple[int, ...]:
         if not paths:
             raise InputError(f"{args.data} holds neither train.tsv nor sst2/train.tsv")
         records = read_table(paths[0], Columns(["sentence"], labelled=False))
-        _check_enough(paths[0], len(records), "sentences")
+        texts = [record.texts[0] for record in records if record.texts[0]]
+        _check_enough(paths[0], len(texts), "sentences")
 
         from transformers import AutoTokenizer
 
-        tokenizer, texts = (
-            AutoTokenizer.from_pretrained(args.tokenizer),
-            [r.texts[0] for r in records],
-        )
+        tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
         return tuple(map(len, tokenizer(texts, truncation=True, max_length=_LONGEST)["input_ids"]))
 
 

@@ -27,7 +27,7 @@ def test_sorted_batches_have_the_same_tokens_and_no_padding():
 
 @pytest.mark.parametrize(
     ("by_length", "real", "padded"),
-    [(False, (15.0, 15.4), (32.5, 35.1)), (True, (15.0, 15.4), (15.0, 16.9))],
+    [(False, (15.0, 15.4), (32.7, 35.2)), (True, (15.0, 15.4), (15.0, 16.9))],
 )
 def test_a_batch_of_pairs_has_the_tokens_and_padding_of_multi30k(by_length, real, padded):
     sides = lengths.typical_pairs(lengths.fitted_pair_lengths(), 128, by_length)

@@ -28,6 +28,11 @@ def test_ours_matches_the_twin(workload, dtype):
     assert result.backends == ["cpu"]
 
 
+def test_away_from_relus_kink_the_twin_needs_none_of_its_allowance():
+    _, gradient = STEP.check(CPU).comparisons
+    assert gradient.error < 1e-5
+
+
 @pytest.mark.parametrize(
     "fault", [{"attention_mask": None}, {"label_smoothing": 0.0}], ids=lambda f: next(iter(f))
 )

@@ -44,8 +44,13 @@ def test_sentences_are_counted_by_the_tokenizer(tmp_path, tokenizer, text, encod
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("", "no rows"), ("text\n" * 200, "header"), ("sentence\na\n", "1 sentences")],
-    ids=["empty", "no header", "short"],
+    [
+        ("", "no rows"),
+        ("text\n" * 200, "header"),
+        ("sentence\na\n", "1 sentences"),
+        ("sentence\tlabel\n" + "\t1\n" * 200, "0 sentences"),
+    ],
+    ids=["empty", "no header", "short", "empty column"],
 )
 def test_a_bad_table_is_refused(tmp_path, text, cause):
     (tmp_path / "train.tsv").write_text(text)
