@@ -25,6 +25,8 @@ MARKERS = (
     "kernels: a promise of the kernels that the reference does not make",
     "gpu: needs a real card",
 )
+# Each test in these files runs a whole suite in another process.
+LONG_FILES = ("test_sanitizers.py", "test_suite.py", "test_interpreted.py")
 
 
 def pytest_addoption(parser):
@@ -44,6 +46,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.getoption("dist", None) == "load":  # what -n implies; it never takes a test back
+        config.option.dist = "worksteal"
 
 
 def pytest_generate_tests(metafunc):
@@ -65,6 +69,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", choices.values(), ids=list(choices), indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if "backend" not in item.fixturenames:
@@ -73,6 +78,16 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+    if hasattr(config, "workerinput"):
+        _start_with_long_tests(items, config.workerinput["workercount"])
+
+
+def _start_with_long_tests(items, workers):
+    """Each worker is dealt an equal run of tests. Short ones, left for last, even out the end."""
+    long, share = [item for item in items if item.path.name in LONG_FILES], len(items) // workers
+    items[:] = [item for item in items if item.path.name not in LONG_FILES]
+    for worker in range(workers):
+        items[worker * share : worker * share] = long[worker::workers]
 
 
 @pytest.fixture
