@@ -8,6 +8,7 @@ import torch
 from fastformer.models import BertEmbedder
 from fastformer.models.bert_checkpoint import Source
 from fastformer.models.bert_tokenizer import WordPieces
+from tests import manual
 from tests.huggingface.models import transformers
 from tests.models.berts import VOCABULARY, build, save_with_tokenizer
 from tests.nn.twins import assert_near
@@ -51,6 +52,15 @@ def test_vectors_are_transformers_hidden_states(folder, embedder, options, formu
     assert_near(words.vectors[1], expected[0][2:4].mean(0))
     assert_near(words.vectors[2:], expected[0][4:-1])
     assert empty.vectors.shape == (0, expected[0].shape[1])
+
+
+def test_the_manuals_examples_run_with_a_small_model_for_the_download(tmp_path, monkeypatch):
+    model = build(vocab_size=3000, num_hidden_layers=4)
+    save_with_tokenizer(model, tmp_path / "google-bert" / "bert-base-uncased")
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="no weights for classifier"):
+        names = manual.run_blocks("docs/bert.md")
+    assert (names["sentences"].shape, names["vectors"].shape) == ((2, 16), (7, 4 * 16))
 
 
 def test_words_already_split(embedder):

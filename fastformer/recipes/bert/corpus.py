@@ -54,7 +54,7 @@ class Corpus:
         self.words = sorted(set(range(tokenizer.size)) - set(tokenizer.special_ids))
         self.summary = (
             f"{name}: {len(self.ids):,} tokens in {len(self.documents) - 1:,} documents; "
-            f"{self.long_lines:,} lines too long for a row were truncated, and go on in the next"
+            f"{self.long_lines:,} lines were too long for a row, and were split"
         )
 
     def _add(self, ids: list[int]) -> None:

@@ -32,7 +32,9 @@ class Recipe:
 class Pretraining(common.BertTask[Pair]):
     def __init__(self, run: Run, recipe: Recipe, files: Sequence[Path], valid: Path | None) -> None:
         self.seed, self.batch_size, start = run.settings.seed, recipe.batch_size, recipe.start
-        facts = {"model": start} if isinstance(start, str) else {"model": "new"} | start.to_dict()
+        facts: dict[str, Any] = (
+            {"model": start} if isinstance(start, str) else {"model": "new"} | start.to_dict()
+        )
         facts |= {name: getattr(recipe, name) for name in ("lowercase", "batch_size", "max_length")}
         facts["vocabulary"] = recipe.vocabulary and common.digest(read_lines(recipe.vocabulary))
         run.depends_on(facts | {"text": common.digest(_lines(files))})

@@ -82,7 +82,7 @@ def read_table(path: Path | str, columns: Columns) -> list[Record]:
         raise InputError(f"{path} is a JSON array; write JSON Lines, one object a line")
     is_json = first.startswith("{") or ".jsonl" in Path(path).suffixes
     read = _json_rows if is_json else _delimited_rows
-    records = []
+    records: list[Record] = []
     for line, cells in read(path, lines, columns):
         label = _label(cells.pop()) if columns.labelled else ""
         if columns.labelled and not label:
