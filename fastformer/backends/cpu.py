@@ -19,7 +19,7 @@ from fastformer.backends.problems import (
 )
 
 # With fewer rows than this, packing the weights costs more than our product gains.
-_FEWEST_OWN_ROWS = 32
+_FEWEST_OWN_ROWS = 16
 
 
 class CpuBackend(Backend):

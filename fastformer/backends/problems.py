@@ -61,7 +61,7 @@ class AttentionProblem(NamedTuple):
         """`out`, `remainder` and `stats`, as `Backend.attention_forward` describes them."""
         out = empty_like_heads(self.query, self.value.shape[-1])
         remainder = torch.empty_like(out) if keep_remainder else None
-        return out, remainder, out.new_empty((*out.shape[:-1], 2), dtype=torch.float32)
+        return out, remainder, out.new_empty(*out.shape[:-1], 2, dtype=torch.float32)
 
 
 def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
@@ -73,7 +73,7 @@ def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
         batch, heads, length, _ = tensor.shape
         strides = (length * heads * width, width, heads * width, 1)
         return tensor.new_empty_strided((batch, heads, length, width), strides)
-    return tensor.new_empty((*tensor.shape[:-1], width))
+    return tensor.new_empty(*tensor.shape[:-1], width)
 
 
 class LayerNormProblem(NamedTuple):

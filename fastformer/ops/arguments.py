@@ -54,6 +54,8 @@ def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], reason
 
 
 def finite_number(name: str, value: Any) -> float:
+    if type(value) is float and -_FP32_MAX <= value <= _FP32_MAX:
+        return value
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
         value = value.item()
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
@@ -112,16 +114,20 @@ def autocast(tensor: MaybeTensor, dtype: torch.dtype | None) -> MaybeTensor:
         return tensor
     if not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
-    return tensor.to(dtype)
+    return as_dtype(tensor, dtype)
+
+
+def as_dtype(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def contiguous(tensor: MaybeTensor) -> MaybeTensor:
     return tensor if tensor is None else tensor.contiguous()
 
 
-def as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: MaybeTensor) -> MaybeTensor:
     """[..., width] as [rows, width]; a view where the strides allow."""
-    if tensor.dim() == 2:
+    if tensor is None or tensor.dim() == 2:
         return tensor
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor[None]
 

@@ -57,7 +57,7 @@ def feed_forward(
 # product, from which the backward kernel computes the hidden layer again.
 def _allocate(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *_: Any) -> Outputs:
     rows = x.shape[:-1]
-    return x.new_empty((*rows, w2.shape[0])), x.new_empty((*rows, w1.shape[0]))
+    return x.new_empty(*rows, w2.shape[0]), x.new_empty(*rows, w1.shape[0])
 
 
 def _fill(
@@ -105,7 +105,7 @@ def _allocate_gradients(
 ) -> Outputs:
     shapes = (x.shape, w1.shape, w1.shape[:1], w2.shape, w2.shape[:1])
     pairs = zip(shapes, args[-1], strict=True)
-    return tuple(x.new_empty(shape) if needed else None for shape, needed in pairs)
+    return tuple(x.new_empty(*shape) if needed else None for shape, needed in pairs)
 
 
 def _fill_gradients(

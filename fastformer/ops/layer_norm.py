@@ -85,14 +85,14 @@ def _rows(tensor: MaybeTensor) -> MaybeTensor:
     if tensor is None:
         return tensor
     rows = as_rows(tensor)
-    return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+    return rows if rows.stride()[1] == 1 else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _allocate(x: Tensor, residual: Tensor | None, *args: Any) -> Outputs:
     return_sum = args[-2]
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    out = x.new_empty(x.shape, dtype=dtype)
-    stats = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+    out = x.new_empty(*x.shape, dtype=dtype)
+    stats = x.new_empty(*x.shape[:-1], 2, dtype=torch.float32)
     return out, torch.empty_like(out) if return_sum else None, stats
 
 
@@ -114,7 +114,9 @@ def _fill(
             _rows(x), _rows(residual), contiguous(weight), contiguous(bias), seed, dropout_p, eps
         )
         out, total, stats = outputs
-        choice.kernels(backend).layer_norm_forward(problem, _rows(out), _rows(total), _rows(stats))
+        choice.kernels(backend).layer_norm_forward(
+            problem, as_rows(out), as_rows(total), as_rows(stats)
+        )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
@@ -148,7 +150,7 @@ def _allocate_gradients(x: Tensor, *args: Any) -> Outputs:
     shapes = (x.shape, x.shape, x.shape[-1:], x.shape[-1:])
     pairs = zip(shapes, args[-4:], strict=True)
     return tuple(
-        None if dtype is None else x.new_empty(shape, dtype=dtype) for shape, dtype in pairs
+        None if dtype is None else x.new_empty(*shape, dtype=dtype) for shape, dtype in pairs
     )
 
 
@@ -186,11 +188,11 @@ def _fill_gradients(
     grad_x, grad_residual, grad_weight, grad_bias = grads
     choice.kernels(backend).layer_norm_backward(
         problem,
-        _rows(stats),
+        as_rows(stats),
         _rows(grad_out),
         _rows(grad_total),
-        _rows(grad_x),
-        _rows(grad_residual),
+        as_rows(grad_x),
+        as_rows(grad_residual),
         grad_weight,
         grad_bias,
     )

@@ -36,7 +36,7 @@ def _is_like(tensor: Tensor, x: Tensor) -> bool:
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Outputs:
-    return (x.new_empty((*x.shape[:-1], weight.shape[0])), None)
+    return (x.new_empty(*x.shape[:-1], weight.shape[0]), None)
 
 
 def _fill(outputs: Outputs, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -48,7 +48,8 @@ class Operator:
                     f"fastformer's {name} kernel has no derivative; for second derivatives, "
                     'run the forward pass under use_backend("reference")'
                 )
-            leading = backward(ctx, *grads) if any(g is not None for g in grads) else ()
+            has_grad = grads[0] is not None or any(grad is not None for grad in grads)
+            leading = backward(ctx, *grads) if has_grad else ()
             return leading + (None,) * (ctx.argument_count - len(leading))
 
         def refuse_tangents(*_: Any) -> None:
@@ -75,7 +76,7 @@ class Operator:
         derivatives: dict[str, Any] = {"backward": differentiate, "jvp": refuse_tangents}
         eager = _function(name, forward=forward_and_save, **derivatives)
         # What `Function.apply` adds to this is for torch.func, and `__call__` has ruled that out.
-        self._apply = super(torch.autograd.Function, eager).apply
+        self._apply = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
         # torch.func does not accept the autograd of a library op.
         self._transformable = _function(
             name,
