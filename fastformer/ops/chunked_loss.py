@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastformer.backends import choice
 from fastformer.backends.problems import CrossEntropyProblem
+from fastformer.ops.arguments import MaybeTensor
 
 # Each chunk reads the weight twice and updates its gradient, so chunks must not be too thin.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
@@ -26,6 +27,26 @@ class ProjectedLoss(NamedTuple):
     label_smoothing: float
     backend: str
 
+    def count_rows(self) -> int | None:
+        """How many targets are not ignored. On a GPU this is the op's one synchronisation.
+
+        None under graph capture, where the host cannot know.
+        """
+        target, classes = self.target, self.linear_weight.shape[0]
+        if target.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        if target.is_cpu and target.numel():
+            least, most = map(int, target.aminmax())
+            if least < 0 or most >= classes:
+                wrong = target[(target != self.ignore_index) & ((target < 0) | (target >= classes))]
+                if len(wrong):
+                    raise IndexError(
+                        f"target {int(wrong[0])} is out of bounds for {classes} classes"
+                    )
+            if not least <= self.ignore_index <= most:
+                return target.numel()
+        return int((target != self.ignore_index).count_nonzero())
+
     def total_weight(self) -> Tensor:
         """What the mean divides by."""
         counted = self.target != self.ignore_index
@@ -36,15 +57,19 @@ class ProjectedLoss(NamedTuple):
 
     def run(
         self,
+        count: int | None,
         grad_losses: Tensor | None,
         grad_input: Tensor | None,
         grad_weight: Tensor | None,
         grad_bias: Tensor | None,
     ) -> Tensor:
-        """Return each row's loss and fill the fp32 gradients given; `grad_losses` None is 1."""
-        kept = self._kept_rows()
-        if kept is None:
+        """Return each row's loss and fill the fp32 gradients given.
+
+        `count` is that of `count_rows`, and `grad_losses` None is 1.
+        """
+        if count is None or count == self.target.shape[0]:
             return self._run_all_rows(grad_losses, grad_input, grad_weight, grad_bias)
+        kept = (self.target != self.ignore_index).nonzero_static(size=count)[:, 0]
         job = self._replace(input=self.input[kept], target=self.target[kept])
         grad_kept = None if grad_input is None else grad_input.new_empty(job.input.shape)
         losses = job._run_all_rows(
@@ -54,19 +79,6 @@ class ProjectedLoss(NamedTuple):
             grad_input.zero_().index_copy_(0, kept, grad_kept)
         return losses.new_zeros(len(self.target)).index_copy_(0, kept, losses)
 
-    def _kept_rows(self) -> Tensor | None:
-        """The rows to project, or None for all. On a GPU this is the op's one synchronisation."""
-        target, classes = self.target, len(self.linear_weight)
-        if target.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
-        counted = target != self.ignore_index
-        if target.is_cpu:
-            wrong = target[counted & ((target < 0) | (target >= classes))]
-            if len(wrong):
-                raise IndexError(f"target {int(wrong[0])} is out of bounds for {classes} classes")
-        kept = counted.nonzero()[:, 0]
-        return kept if len(kept) < len(target) else None
-
     def _run_all_rows(
         self,
         grad_losses: Tensor | None,
@@ -75,7 +87,7 @@ class ProjectedLoss(NamedTuple):
         grad_bias: Tensor | None,
     ) -> Tensor:
         kernels = choice.kernels(self.backend)
-        rows, classes = len(self.input), len(self.linear_weight)
+        rows, classes = self.input.shape[0], self.linear_weight.shape[0]
         grads = [grad for grad in (grad_input, grad_weight, grad_bias) if grad is not None]
         losses = self.input.new_empty(rows, dtype=torch.float32)
         if rows == 0:
@@ -97,20 +109,21 @@ class ProjectedLoss(NamedTuple):
         most_rows = max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[self.input.device.type] // classes)
         chunk_count = -(-rows // most_rows)
         chunk_rows = -(-rows // chunk_count)
-        buffer = self.input.new_empty((chunk_rows, classes))
+        buffer = self.input.new_empty(chunk_rows, classes)
         for start in range(0, rows, chunk_rows):
-            chunk = slice(start, start + chunk_rows)
-            input = self.input[chunk]
-            logits = buffer[: len(input)]
+            end = min(start + chunk_rows, rows)
+            input, logits = _rows(self.input, start, end), _rows(buffer, 0, end - start)
             kernels.matmul(input, self.linear_weight.T, logits, self.linear_bias)
             problem = CrossEntropyProblem(
-                logits, target[chunk], class_weight, self.ignore_index, self.label_smoothing
+                logits,
+                _rows(target, start, end),
+                class_weight,
+                self.ignore_index,
+                self.label_smoothing,
             )
-            kernels.cross_entropy(
-                problem, losses[chunk], None if row_scale is None else row_scale[chunk]
-            )
+            kernels.cross_entropy(problem, _rows(losses, start, end), _rows(row_scale, start, end))
             if grad_input is not None:
-                kernels.matmul(logits, self.linear_weight, grad_input[chunk])
+                kernels.matmul(logits, self.linear_weight, _rows(grad_input, start, end))
             if grad_weight is not None:
                 kernels.matmul(logits.T, input, grad_weight, accumulate=start > 0)
             if grad_bias is not None:
@@ -119,6 +132,11 @@ class ProjectedLoss(NamedTuple):
             for grad in grads:
                 grad.div_(boost)
         return losses
+
+
+def _rows(tensor: MaybeTensor, start: int, end: int) -> MaybeTensor:
+    """Spares a small call, which has one chunk, the cost of making views."""
+    return tensor if tensor is None or end - start == tensor.shape[0] else tensor[start:end]
 
 
 def _fp16_boost(row_scale: Tensor, class_weight: Tensor | None) -> Tensor:

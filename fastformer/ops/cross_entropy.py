@@ -8,7 +8,7 @@ from torch import Tensor
 from fastformer.backends import choice, reference
 from fastformer.backends.interface import Request
 from fastformer.ops import arguments
-from fastformer.ops.arguments import as_rows, autocast
+from fastformer.ops.arguments import as_dtype, as_rows, autocast
 from fastformer.ops.chunked_loss import ProjectedLoss
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
@@ -53,7 +53,8 @@ def linear_cross_entropy(
     backend = choice.select("linear_cross_entropy", request, uncovered)
 
     rows, batch = as_rows(input), input.shape[:-1]
-    target = target.reshape((rows.shape[0], *target.shape[len(batch) :]))
+    if len(batch) != 1:
+        target = target.reshape((rows.shape[0], *target.shape[len(batch) :]))
     tensors = (rows, linear_weight, linear_bias, target if uncovered else target.long(), weight)
     if backend == "reference":
         loss = reference.linear_cross_entropy(*tensors, reduction, ignore_index, label_smoothing)
@@ -64,7 +65,7 @@ def linear_cross_entropy(
         loss = FORWARD(*tensors, ignore_index, label_smoothing, backend, reduction, wanted)[0]
     if reduction == "none":
         loss = loss.reshape((*batch, *loss.shape[1:]))
-    return loss.to(input.dtype) if dtype is None else loss
+    return as_dtype(loss, input.dtype) if dtype is None else loss
 
 
 def _check_projection(
@@ -103,31 +104,44 @@ def _empty_gradients(input: Tensor, linear_weight: Tensor, wanted: list[bool]) -
     """In fp32: they are sums over chunks, and a loss scale may yet be applied to them."""
     shapes = (input.shape, linear_weight.shape, linear_weight.shape[:1])
     return tuple(
-        input.new_empty(shape, dtype=torch.float32) if is_wanted else None
+        input.new_empty(*shape, dtype=torch.float32) if is_wanted else None
         for shape, is_wanted in zip(shapes, wanted, strict=True)
     )
 
 
 def _allocate(input: Tensor, linear_weight: Tensor, *args: Any) -> Outputs:
-    """The loss, the reduction's factor, and the gradients of the summed loss."""
+    """The loss, the reduction's factor, the count of rows, and the gradients of the summed loss.
+
+    Unreduced losses project their rows again in the backward pass. The count stays on the host for
+    it, so that it need not synchronise too.
+    """
     reduction, wanted = args[-2:]
-    loss = input.new_empty(input.shape[:1] if reduction == "none" else (), dtype=torch.float32)
-    return loss, loss.new_empty(()), *_empty_gradients(input, linear_weight, wanted)
+    per_row = reduction == "none"
+    loss = input.new_empty(input.shape[:1] if per_row else (), dtype=torch.float32)
+    count = torch.empty((), dtype=torch.float64, device="cpu") if per_row else None
+    return loss, loss.new_empty(()), count, *_empty_gradients(input, linear_weight, wanted)
 
 
 def _fill(outputs: Outputs, *args: Any) -> None:
-    loss, factor, *grads = outputs
+    loss, factor, kept_count, *grads = outputs
     job, reduction = ProjectedLoss(*args[:-2]), args[-2]
     choice.trace_kernel("linear_cross_entropy", job.backend)
-    losses = job.run(None, *grads)
-    if reduction == "mean":
+    count = job.count_rows()
+    losses = job.run(count, None, *grads)
+    if reduction == "none":
+        loss.copy_(losses)
+        kept_count.fill_(losses.numel() if count is None else count)
+    else:
+        torch.sum(losses, 0, out=loss)
+    if reduction != "mean":
+        factor.fill_(1)
+    elif count and job.class_weight is None:
+        loss.mul_(factor.fill_(1 / count))
+    else:
         total_weight = job.total_weight()
-        torch.div(losses.sum(), total_weight, out=loss)
+        loss.div_(total_weight)
         # With every target ignored, the loss is NaN and its gradients are zero, as in torch.
         factor.copy_(total_weight.reciprocal().where(total_weight != 0, 0))
-    else:
-        loss.copy_(losses.sum() if reduction == "sum" else losses)
-        factor.fill_(1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
@@ -138,16 +152,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
 
 def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    tensors, factor, grads = saved[:5], saved[5], saved[6:]
+    tensors, (factor, count), grads = saved[:5], saved[5:7], saved[7:]
     input, needed = tensors[0], list(ctx.needs_input_grad[:3])
     scale = grad_loss * factor
     missing = any(is_needed and g is None for is_needed, g in zip(needed, grads, strict=True))
     # Stored gradients are constants to autograd: a second derivative through them would be wrong.
     if missing or torch.is_grad_enabled():
-        grads = BACKWARD(*tensors, *ctx.options, scale.expand(input.shape[0]), needed)
+        grads = BACKWARD(*tensors, *ctx.options, count, scale.expand(input.shape[0]), needed)
     else:
         grads = [None if grad is None else grad * scale for grad in grads]
-    return tuple(None if grad is None else grad.to(input.dtype) for grad in grads)
+    return tuple(as_dtype(grad, input.dtype) for grad in grads)
 
 
 def _allocate_gradients(input: Tensor, linear_weight: Tensor, *args: Any) -> Outputs:
@@ -155,7 +169,8 @@ def _allocate_gradients(input: Tensor, linear_weight: Tensor, *args: Any) -> Out
 
 
 def _fill_gradients(grads: Outputs, *args: Any) -> None:
-    ProjectedLoss(*args[:-2]).run(args[-2], *grads)
+    job, count, grad_losses = ProjectedLoss(*args[:-3]), args[-3], args[-2]
+    job.run(job.count_rows() if count is None else int(count), grad_losses, *grads)
 
 
 _JOB_SCHEMA = (
@@ -164,7 +179,8 @@ _JOB_SCHEMA = (
 )
 FORWARD = Operator(
     "linear_cross_entropy",
-    f"({_JOB_SCHEMA}, str reduction, bool[] wanted) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    f"({_JOB_SCHEMA}, str reduction, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate,
     _fill,
     _save,
@@ -172,7 +188,8 @@ FORWARD = Operator(
 )
 BACKWARD = Operator(
     "linear_cross_entropy_backward",
-    f"({_JOB_SCHEMA}, Tensor grad_losses, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)",
+    f"({_JOB_SCHEMA}, Tensor? count, Tensor grad_losses, bool[] wanted)"
+    " -> (Tensor?, Tensor?, Tensor?)",
     _allocate_gradients,
     _fill_gradients,
 )

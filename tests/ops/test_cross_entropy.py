@@ -168,3 +168,20 @@ def test_only_counted_rows_are_projected_a_chunk_at_a_time(backend, monkeypatch,
     run(ff.linear_cross_entropy, input, linear_weight, target, reduction=reduction)
     assert max(seen) <= 8
     assert sum(seen) == 20 * passes
+
+
+@pytest.mark.kernels
+@each_reduction
+def test_targets_are_counted_once_a_call(backend, monkeypatch, reduction):
+    """Counting is what synchronises on a GPU."""
+    count_rows, counts = chunked_loss.ProjectedLoss.count_rows, []
+
+    def recording(job):
+        counts.append(count_rows(job))
+        return counts[-1]
+
+    monkeypatch.setattr(chunked_loss.ProjectedLoss, "count_rows", recording)
+    input, linear_weight, target = loss_inputs(backend, (9,))
+    target[::3] = -100
+    run(ff.linear_cross_entropy, input, linear_weight, target, reduction=reduction)
+    assert counts == [6]

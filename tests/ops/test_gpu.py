@@ -103,9 +103,7 @@ def test_only_dropping_ignored_targets_synchronises(backend, example, recwarn):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     count = sum("synchroniz" in str(warning.message) for warning in recwarn)
-    # Unreduced losses project their rows in both passes.
-    passes = {EXAMPLES["mean-loss"]: 1, EXAMPLES["row-losses"]: 2}
-    assert count <= passes.get(example, 0)
+    assert count <= (example in (EXAMPLES["mean-loss"], EXAMPLES["row-losses"]))
 
 
 def test_a_mask_left_on_the_cpu_is_named(backend):
