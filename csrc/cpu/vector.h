@@ -25,8 +25,12 @@
 #define FF_X86_BITS 0
 #endif
 
-#define FF_INLINE inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__)  // checks copied into every unrolled step take minutes to compile
+#define FF_LAMBDA
+#else
 #define FF_LAMBDA __attribute__((always_inline))
+#endif
+#define FF_INLINE inline FF_LAMBDA
 
 namespace ff::FF_ISA {
 

@@ -1,6 +1,6 @@
-"""The core tests again, on builds with AddressSanitizer and UBSan.
+"""The core tests again, on a build with AddressSanitizer and UBSan.
 
-One build is this CPU's best. The other has AVX-512's widths and bf16 pairs in plain C++, so that
+It holds this CPU's best instruction set, and AVX-512's widths and bf16 pairs in plain C++, so that
 those layouts are checked on machines that lack the instructions.
 """
 
@@ -17,8 +17,10 @@ from fastformer.backends.cpu import BACKEND
 
 ROOT = Path(__file__).parents[3]
 FLAGS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# Checks as calls: expanded inside the unrolled kernels, they take minutes to compile.
+# These only shorten the compilation.
 FLAGS += ["--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0"]
+FLAGS += ["-fno-tree-pta", "-fira-algorithm=priority", "-fno-inline-functions-called-once"]
+INSTRUCTION_SETS = [*BACKEND.instruction_sets[:1], "avx512_emulated"]
 
 
 def runtime_library(compiler, name):
@@ -29,8 +31,7 @@ def runtime_library(compiler, name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's runtime")
-@pytest.mark.parametrize("instruction_set", [*BACKEND.instruction_sets[:1], "avx512_emulated"])
-def test_core_suite(instruction_set, tmp_path):
+def test_core_suite(tmp_path):
     for module in ("ninja", "pybind11"):
         pytest.importorskip(module)
     script = runpy.run_path(str(ROOT / "csrc/cpu/build.py"))
@@ -40,16 +41,24 @@ def test_core_suite(instruction_set, tmp_path):
         pytest.skip(str(error))
     preload = [runtime_library(compiler, name) for name in ("libasan.so", "libstdc++.so")]
     library = tmp_path / "_cpu.so"
-    script["build"](library, tmp_path / "objects", [instruction_set], FLAGS)
+    script["build"](library, tmp_path / "objects", INSTRUCTION_SETS, FLAGS)
 
     environment = os.environ | {
         "OTHER_CPU_BUILD": str(library),
-        "FASTFORMER_CPU_ISA": instruction_set,
+        "FASTFORMER_CPU_ISA": INSTRUCTION_SETS[0],
         "LD_PRELOAD": " ".join(preload),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    command = [sys.executable, "-m", "pytest", "-p", "tests.backends.cpu.other_build", "-xqs"]
-    command += ["-m", "core", "-k", instruction_set, "tests/ops", "tests/backends/cpu"]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.backends.cpu.other_build", "-xvs"]
+    command += [
+        "-m",
+        "core",
+        "-k",
+        " or ".join(INSTRUCTION_SETS),
+        "tests/ops",
+        "tests/backends/cpu",
+    ]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 200
+    for name in INSTRUCTION_SETS:
+        assert len(re.findall(rf"\b{name}\b.* PASSED", result.stdout)) > 200, name
