@@ -1,24 +1,22 @@
-// CUDA's keywords, built-in variables and synchronising intrinsics, for a host compiler.
+// CUDA's keywords, built-in variables and synchronising intrinsics, for a host compiler: those
+// that the kernels use.
 #pragma once
 
 #include "arithmetic.h"
 #include "warp.h"
 
-#define __host__
+// One build serves every card, so a kernel asks `ptx::architecture()`.
+#pragma GCC poison __CUDA_ARCH__
+
 #define __device__
 #define __forceinline__ inline
-#define __noinline__ __attribute__((noinline))
-#define __align__(bytes) __attribute__((aligned(bytes)))
-#define __builtin_assume(condition) ((condition) ? void() : __trap())
 
 #define threadIdx (static_cast<const uint3&>(ff::emulator::position.thread))
 #define blockIdx (static_cast<const uint3&>(ff::emulator::position.block))
 #define blockDim (static_cast<const uint3&>(ff::emulator::position.block_size))
 #define gridDim (static_cast<const uint3&>(ff::emulator::position.grid_size))
 
-extern "C" int printf(const char*, ...);
-
-[[noreturn]] inline void __trap(FF_CALLER) { ff::emulator::fail(site, "the kernel trapped"); }
+extern "C" int printf(const char*, ...);  // for debugging
 
 // A card faults on an access that is not aligned to its size. -fsanitize=alignment finds those and
 // calls this, in place of the sanitizer's library, with a record that starts with the site.
@@ -80,26 +78,5 @@ T __ldg(const T* address) {
   return *address;
 }
 
-// One thread runs at a time, so every access is atomic and every write is visible.
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-
-#define FF_ATOMIC(name, result)                   \
-  template <typename T>                           \
-  T name(T* address, decltype(T{} + T{}) value) { \
-    const T old = *address;                       \
-    *address = result;                            \
-    return old;                                   \
-  }
-FF_ATOMIC(atomicAdd, old + value)
-FF_ATOMIC(atomicMin, min(old, value))
-FF_ATOMIC(atomicMax, max(old, value))
-FF_ATOMIC(atomicOr, old | value)
-FF_ATOMIC(atomicAnd, old bitand value)
-FF_ATOMIC(atomicExch, value)
-#undef FF_ATOMIC
-
-template <typename T>
-T atomicCAS(T* address, decltype(T{} + T{}) expected, decltype(T{} + T{}) value) {
-  return *address == expected ? atomicExch(address, value) : *address;
-}
+// One thread runs at a time.
+inline void atomicAdd(float* address, float value) { *address += value; }

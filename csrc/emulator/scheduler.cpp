@@ -201,9 +201,9 @@ void converge(Site site, unsigned mask, WarpInstruction instruction, void* opera
 }
 
 // Returns a fault or null. The caller has checked the card's limits, and holds a lock.
-extern "C" const char* ff_run_grid(void (*entry)(const void*), const void* params, unsigned x,
-                                   unsigned y, unsigned z, unsigned thread_count,
-                                   unsigned shared_bytes, bool reverse) {
+extern "C" const char* ff_run_grid(void (*entry)(const void*), const void* params,
+                                   unsigned architecture, unsigned x, unsigned y, unsigned z,
+                                   unsigned thread_count, unsigned shared_bytes, bool reverse) {
   for (; usable_fibers < thread_count; ++usable_fibers) {
     if (!threads[usable_fibers].fiber.reset(run_kernels, usable_fibers)) return "out of memory";
   }
@@ -211,7 +211,7 @@ extern "C" const char* ff_run_grid(void (*entry)(const void*), const void* param
   kernel = entry;
   kernel_params = params;
   reverse_order = reverse;
-  position = {{}, {}, {thread_count, 1, 1}, {x, y, z}, shared.data(), shared_bytes};
+  position = {{}, {}, {thread_count, 1, 1}, {x, y, z}, shared.data(), shared_bytes, architecture};
   *fault = '\0';
   for (uint64_t i = 0; i < uint64_t{x} * y * z && !*fault; ++i) {
     position.block = {in_order(i % x, x), in_order(i / x % y, y), in_order(i / x / y, z)};

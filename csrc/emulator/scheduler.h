@@ -19,6 +19,7 @@ struct Position {
   uint3 thread, block, block_size, grid_size;
   unsigned char* shared;
   unsigned shared_bytes;
+  unsigned architecture;  // 60 for sm_60
 };
 
 // Of the thread that is running.

@@ -75,15 +75,20 @@ const char* vote(void* const (&lanes)[32]) {
 
 // The card's order of summation is not documented. Products of fp16 values are exact in fp32.
 const char* mma_m16n8k8(void* const (&lanes)[32]) {
+  if (position.architecture < 75) return "mma needs sm_75";
   if (!whole_warp(lanes)) return "mma needs all 32 lanes";
+  static float widened[1 << 16];
+  if (!widened[1]) {
+    for (int bits = 0; bits < 1 << 16; ++bits) widened[bits] = half_to_float(bits);
+  }
   float a[16][8], b[8][8], product[16][8] = {};
   for (int lane = 0; lane < 32; ++lane) {
     const MatrixProduct& operands = of<MatrixProduct>(lanes[lane]);
     const int group = lane / 4, pair = lane % 4 * 2;
     for (int i = 0; i < 2; ++i) {
-      a[group][pair + i] = half_to_float(operands.a[0] >> 16 * i);
-      a[group + 8][pair + i] = half_to_float(operands.a[1] >> 16 * i);
-      b[pair + i][group] = half_to_float(operands.b >> 16 * i);
+      a[group][pair + i] = widened[operands.a[0] >> 16 * i & 0xffff];
+      a[group + 8][pair + i] = widened[operands.a[1] >> 16 * i & 0xffff];
+      b[pair + i][group] = widened[operands.b >> 16 * i & 0xffff];
     }
   }
   for (int row = 0; row < 16; ++row) {
@@ -99,6 +104,7 @@ const char* mma_m16n8k8(void* const (&lanes)[32]) {
 }
 
 const char* ldmatrix(void* const (&lanes)[32]) {
+  if (position.architecture < 75) return "ldmatrix needs sm_75";
   if (!whole_warp(lanes)) return "ldmatrix needs all 32 lanes";
   // sm_75 wants a valid address even from the lanes whose address it does not use.
   for (void* lane : lanes) {

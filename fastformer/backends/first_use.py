@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fastformer.backends import choice, trials
+from fastformer.backends import choice, torch_cuda, trials
 from fastformer.backends.interface import Backend, Request
 
 _verdicts: dict[tuple[str, Request, bool, bool], str | None] = {}
@@ -24,7 +24,7 @@ def refusal(name: str, backend: Backend, request: Request) -> str | None:
 
     A graph capture allows no trial: kernels first met there run unchecked, until a later call.
     """
-    tf32 = request.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = request.dtype == torch.float32 and torch_cuda.allows_tf32()
     key = (name, request, torch.are_deterministic_algorithms_enabled(), tf32)
     if key not in _verdicts:
         if _is_capturing(request.device):

@@ -1,8 +1,6 @@
 """Compile the usual GPU kernels for one architecture into the cache, with no GPU, and list them."""
 
 import argparse
-import importlib
-import importlib.util
 import json
 import os
 import sys
@@ -12,12 +10,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from fastformer.backends import triton
 from fastformer.backends.cuda import cache, cards, launch, nvrtc
 from fastformer.backends.cuda.backend import usual_variants
 from fastformer.backends.cuda.variant import Variant
 from fastformer.cli.options import UsageError
-
-_OLDEST_FOR_TRITON = 80
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,14 +74,7 @@ def _compile(architecture: int) -> list[dict[str, Any]]:
     with ThreadPoolExecutor(min(cores or 1, 16)) as pool:
         described = pool.map(describe, variants)
         kernels = list(tqdm(described, total=len(variants), disable=None, leave=False))
-    if architecture >= _OLDEST_FOR_TRITON and _has_triton():
-        triton = importlib.import_module("fastformer.backends.triton")
-        kernels += triton.compile_usual_variants(architecture)
-    return kernels
-
-
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    return kernels + triton.compile_usual_variants(architecture)
 
 
 def _table(kernels: list[dict[str, Any]]) -> str:

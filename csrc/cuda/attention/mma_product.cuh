@@ -4,8 +4,6 @@
 #include "attention/shared_tile.cuh"
 #include "common/block.cuh"
 
-#if __CUDA_ARCH__ >= 750
-
 namespace ff::attention::mma {
 
 // Each warp has a rectangle of the tile, made of the 16 × 8 results of mma.m16n8k8.
@@ -115,5 +113,3 @@ FF_DEVICE void multiply(Sums& sums, Left& left, Right& right) {
 }
 
 }  // namespace ff::attention::mma
-
-#endif

@@ -5,8 +5,6 @@
 #include "attention/mma_product.cuh"
 #include "attention/operands.cuh"
 
-#if __CUDA_ARCH__ >= 750
-
 namespace ff::attention::mma {
 
 template <typename Config>
@@ -154,5 +152,3 @@ class Backward {
 };
 
 }  // namespace ff::attention::mma
-
-#endif

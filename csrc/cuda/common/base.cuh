@@ -14,7 +14,6 @@ using i64 = long long;
 constexpr int kWarpSize = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;
-constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kFloatMax = 3.4028234663852886e38f;
 
 FF_DEVICE float infinity() { return __uint_as_float(0x7f800000u); }

@@ -1,20 +1,17 @@
 // Philox4x32 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits from a seed and a counter.
 #pragma once
 
-#include "common/base.cuh"
+#include "common/ptx.cuh"
 
 namespace ff {
 
 // x is the low word of the product, and y the high one.
 template <u32 kFactor>
 FF_DEVICE uint2 wide_product(u32 a) {
-#if __CUDA_ARCH__ < 700
   // Pascal multiplies 16 bits at a time: this takes seven instructions, and the other form ten.
-  return make_uint2(a * kFactor, __umulhi(a, kFactor));
-#else
+  if (ptx::architecture() < 70) return make_uint2(a * kFactor, __umulhi(a, kFactor));
   const u64 product = u64{kFactor} * a;
   return make_uint2(static_cast<u32>(product), static_cast<u32>(product >> 32));
-#endif
 }
 
 // Seven rounds are the fewest that pass BigCrush in that paper. The usual ten add a margin that is

@@ -6,6 +6,9 @@
 
 namespace ff::ptx {
 
+// 60 for sm_60.
+FF_DEVICE int architecture() { return __CUDA_ARCH__ / 10; }
+
 // 2^x within 2 ulp. -inf gives 0, and so does a result below 2^-126.
 FF_DEVICE float ex2(float x) {
   float y;
@@ -60,7 +63,7 @@ FF_DEVICE u8* shared_base() {
   return dynamic_shared;
 }
 
-#if __CUDA_ARCH__ >= 750
+// The last two need sm_75.
 
 // The warp computes C[16][8] += A[16][8] B[8][8] from fp16 pairs. With g = lane / 4, t = lane % 4:
 //   a0 = A[g][2t, 2t + 1]       c[0, 1] = C[g][2t, 2t + 1]       b = B[2t, 2t + 1][g]
@@ -102,7 +105,5 @@ FF_DEVICE void ldmatrix(u32 (&out)[N], const void* row) {
   }
 #undef FF_LDMATRIX
 }
-
-#endif
 
 }  // namespace ff::ptx

@@ -123,7 +123,8 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
       span.template store<Out>(p.total, row, total);
       FF_EACH_ELEMENT(i) sum += total[i];
     });
-    const float rough_mean = block.sum(sum) * in.inverse_width;
+    // Rounded here: fused into some of its uses, it would differ from one to the next.
+    const float rough_mean = __fmul_rn(block.sum(sum), in.inverse_width);
 
     // The deviations' own mean is what rounding took from the first sum.
     float deviations = 0, squares = 0;

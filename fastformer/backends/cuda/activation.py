@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.cuda import rows
-from fastformer.backends.cuda.launch import launch, multiprocessors, pointer
+from fastformer.backends.cuda.launch import ceil_div, launch, multiprocessors, pointer
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.problems import ACTIVATIONS, ActivationProblem
 
@@ -40,15 +40,15 @@ def run(
     variant = _variant(dtype, p.activation, run_length, grad is not None)
 
     # One wave of warps, so that all finish together.
-    spans = rows.ceil_div(width, rows.SPAN_WIDTH)
+    spans = ceil_div(width, rows.SPAN_WIDTH)
     resident = _WARPS * variant.min_blocks * multiprocessors(device)
-    row_step = max(1, min(rows.ceil_div(count, rows.FEWEST_ROWS_IN_TURN), resident // spans))
+    row_step = max(1, min(ceil_div(count, rows.FEWEST_ROWS_IN_TURN), resident // spans))
     partial = None
     if grad_bias is not None:
         partial = grad_bias.new_empty((1, row_step, width), dtype=torch.float32)
     dropout = rows.row_dropout(p.seed, p.dropout_p)
     params = _Params(*map(pointer, tensors), pointer(partial), count, dropout, width, row_step)
-    launch(variant, device, (rows.ceil_div(spans * row_step, _WARPS),), params)
+    launch(variant, device, (ceil_div(spans * row_step, _WARPS),), params)
     if partial is not None and grad_bias is not None:
         rows.sum_columns(_OP, partial, [grad_bias])
 

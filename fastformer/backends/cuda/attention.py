@@ -6,6 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from fastformer.backends import torch_cuda
 from fastformer.backends.cuda import attention_variants as variants
 from fastformer.backends.cuda import tiles
 from fastformer.backends.cuda.attention_params import (
@@ -23,7 +24,7 @@ from fastformer.backends.cuda.attention_params import (
     pairs,
     rows,
 )
-from fastformer.backends.cuda.launch import architecture, launch, pointer
+from fastformer.backends.cuda.launch import architecture, ceil_div, launch, pointer
 from fastformer.backends.cuda.variant import Variant
 from fastformer.backends.interface import Request
 from fastformer.backends.problems import AttentionProblem
@@ -75,8 +76,8 @@ def backward(
     slots = _slots(described, described.keys, tile.keys)
     copies = 1
     if ordered:
-        longest = -(-described.keys.rows // tile.keys)
-        copies = min(-(-_WANTED_BLOCKS // (batch * key_heads)), _MAX_SPLITS, longest)
+        longest = ceil_div(described.keys.rows, tile.keys)
+        copies = min(ceil_div(_WANTED_BLOCKS, batch * key_heads), _MAX_SPLITS, longest)
         slots = slots if p.packed else copies
     query_sums = _query_sums(grad_query, p.query.shape[-1], copies)
     bias_sums = _bias_sums(grad_bias, tile.queries)
@@ -116,12 +117,8 @@ def deferral(request: Request, architecture: int) -> str | None:
     """Torch gets the calls for which it has tensor cores and these kernels only FMAs."""
     if tiles.choose(architecture, request.dtype, request.head_size).forward.product == "mma":
         return None
-    if architecture < 80:
-        # Here torch has its memory-efficient kernel alone, and builds the whole matrix of scores
-        # for what that one refuses.
-        accepted = "grouped" not in request.features and request.head_size % 8 == 0
-        if architecture < 70 or request.dtype != torch.float16 or not accepted:
-            return None
+    if not torch_cuda.has_tensor_core_kernel(request, architecture):
+        return None
     return (
         f"on sm_{architecture} torch uses tensor cores for this call, and the CUDA kernels do not"
     )
@@ -150,7 +147,7 @@ def _slots(problem: Problem, side: Side, tile_rows: int) -> int:
     """The blocks of one head, as `find_work` in sequence.cuh counts them."""
     if side.offsets:
         return side.rows // tile_rows + problem.sequences + 2
-    return -(-side.rows // tile_rows)
+    return ceil_div(side.rows, tile_rows)
 
 
 def _row_terms(
@@ -172,7 +169,8 @@ def _row_terms(
         *out.shape[-3:],
         keep_scale,
     )
-    launch(variant, out.device, (-(-count * variants.ROW_TERMS_LANES // variant.threads),), params)
+    blocks = ceil_div(count * variants.ROW_TERMS_LANES, variant.threads)
+    launch(variant, out.device, (blocks,), params)
     return terms
 
 

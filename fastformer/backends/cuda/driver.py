@@ -12,6 +12,9 @@ import torch
 from fastformer.backends.cuda import cards, nvrtc
 from fastformer.backends.cuda.variant import Variant
 
+# Torch's default stream. Its handle of 0 would mean another one in the bindings' per-thread mode.
+_LEGACY_STREAM = 1
+
 _loading = threading.Lock()
 _functions: dict[tuple[Variant, int], Any] = {}
 
@@ -45,7 +48,7 @@ def launch(
             *grid,
             *(variant.threads, 1, 1),
             variant.shared_bytes,
-            cuda.CUstream(current_stream(ordinal)),
+            cuda.CUstream(_current_stream(ordinal)),
             ctypes.addressof(arguments),
             0,
             subject=variant.name,
@@ -53,9 +56,9 @@ def launch(
     )
 
 
-def current_stream(ordinal: int) -> int:
+def _current_stream(ordinal: int) -> int:
     # What torch's own generated code calls: `torch.cuda.current_stream` takes far longer.
-    return torch._C._cuda_getCurrentRawStream(ordinal)
+    return torch._C._cuda_getCurrentRawStream(ordinal) or _LEGACY_STREAM
 
 
 def _load(variant: Variant, architecture: int, ordinal: int) -> Any:

@@ -21,7 +21,13 @@ from fastformer.backends.cuda.variant import Variant
 
 THREAD_ORDER = "FASTFORMER_CUDA_THREAD_ORDER"
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-fno-exceptions")
-_KERNEL_FLAGS = ("-O1", "-fvisibility=hidden", "-Wno-unknown-pragmas", "-fsanitize=alignment")
+_KERNEL_FLAGS = ("-fvisibility=hidden", "-Wno-unknown-pragmas", "-fsanitize=alignment")
+_SANITIZER_FLAGS = (
+    "-fsanitize=address",
+    "-DFF_SANITIZED",
+    "-g1",
+    "--param=asan-instrumentation-with-call-threshold=0",  # inline checks compile slowly
+)
 # Not the sanitizers' libraries, which some systems package apart from the compiler.
 _LINK_FLAGS = (
     ("-undefined", "dynamic_lookup")
@@ -43,10 +49,12 @@ def launch(
     order = os.environ.get(THREAD_ORDER) or "forward"
     if order not in ("forward", "reverse"):
         raise ValueError(f"{THREAD_ORDER} must be forward or reverse, not {order!r}")
+    cards.check_block(variant, architecture)
     with _busy:
         fault = _run_grid()(
-            _kernel(variant, architecture),
+            _kernel(variant),
             ctypes.byref(params),
+            architecture,
             *grid,
             variant.threads,
             variant.shared_bytes,
@@ -78,16 +86,18 @@ def _run_grid() -> Any:
     )
     # Global, because every kernel calls back into it.
     function = _load("emulator", text, ("-O3",), ctypes.RTLD_GLOBAL).ff_run_grid
-    function.argtypes = [c_void_p, c_void_p, *[c_uint] * 5, c_bool]
+    function.argtypes = [c_void_p, c_void_p, *[c_uint] * 6, c_bool]
     function.restype = c_char_p
     return function
 
 
 @functools.cache
-def _kernel(variant: Variant, architecture: int) -> c_void_p:
-    cards.check_block(variant, architecture)
-    text = source.for_emulator(variant, architecture)
-    library = _load(variant.name, text, _KERNEL_FLAGS, ctypes.RTLD_LOCAL)
+def _kernel(variant: Variant) -> c_void_p:
+    # Only attention's tile products repay the time that optimising takes.
+    flags = ("-O1" if variant.head_size else "-Og", *_KERNEL_FLAGS)
+    # Not by the variant's name: those that differ only in their launch share a build.
+    name = Path(variant.source).stem
+    library = _load(name, source.for_emulator(variant), flags, ctypes.RTLD_LOCAL)
     return ctypes.cast(library.ff_entry, c_void_p)
 
 
@@ -98,7 +108,7 @@ def _toolchain() -> tuple[str, tuple[str, ...]]:
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         command += ("-mavx2", "-mfma")
     if is_sanitized():
-        command += ("-fsanitize=address", "-DFF_SANITIZED", "-g1")
+        command += _SANITIZER_FLAGS
     version = subprocess.run([*host_compiler(), "--version"], capture_output=True, check=False)
     return f"{version.stdout!r} {platform.machine()} {platform.libc_ver()}", command
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastformer.backends.cuda import cards, driver, emulator
 from fastformer.backends.cuda.variant import Variant
+from fastformer.backends.nvidia import card
 
 EMULATE = "FASTFORMER_CUDA_EMULATE"
 
@@ -34,13 +35,17 @@ def architecture(device: torch.device) -> int:
 def multiprocessors(device: torch.device) -> int:
     if device.type == "cuda":
         return _properties(device)[1]
-    return cards.card(architecture(device)).multiprocessors
+    return card(architecture(device)).multiprocessors
 
 
 @functools.cache
 def _properties(device: torch.device) -> tuple[int, int]:
     properties = torch.cuda.get_device_properties(device)
     return 10 * properties.major + properties.minor, properties.multi_processor_count
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def pointer(tensor: Tensor | None) -> int | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.cuda import rows
-from fastformer.backends.cuda.launch import launch, multiprocessors, pointer
+from fastformer.backends.cuda.launch import ceil_div, launch, multiprocessors, pointer
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.problems import LayerNormProblem
 
@@ -103,7 +103,7 @@ def usual_variants(dtype: torch.dtype) -> list[Variant]:
 
 def _blocks(variant: Variant, count: int, device: torch.device) -> int:
     resident = variant.min_blocks * multiprocessors(device)
-    return min(rows.ceil_div(count, rows.FEWEST_ROWS_IN_TURN), resident)
+    return min(ceil_div(count, rows.FEWEST_ROWS_IN_TURN), resident)
 
 
 def _dense(p: LayerNormProblem) -> LayerNormProblem:
@@ -132,7 +132,7 @@ def _select(is_backward: bool, width: int, first: Tensor, *others: Tensor | None
     """Tensors come in the order of the type names. An absent one makes no variant of its own."""
     dtype = first.dtype
     dtypes = (dtype, *[dtype if tensor is None else tensor.dtype for tensor in others])
-    spans = min(rows.ceil_div(width, rows.SPAN_WIDTH), _MAX_WARPS + 1)
+    spans = min(ceil_div(width, rows.SPAN_WIDTH), _MAX_WARPS + 1)
     return _variant(is_backward, dtypes, rows.run_length(dtype, width, first, *others), spans)
 
 

@@ -8,7 +8,7 @@ from ctypes import c_float, c_int, c_uint, c_void_p
 import torch
 from torch import Tensor
 
-from fastformer.backends.cuda.launch import launch, pointer
+from fastformer.backends.cuda.launch import ceil_div, launch, pointer
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.problems import drop_threshold, keep_scale
 
@@ -34,10 +34,6 @@ def row_dropout(seed: Tensor | None, dropout_p: float) -> RowDropout:
     threshold = drop_threshold(dropout_p)
     drawn = pointer(seed) if threshold else None
     return RowDropout(drawn, (threshold << 16) - 1, keep_scale(dropout_p))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def checked_shape(matrix: Tensor) -> tuple[int, int]:

@@ -29,10 +29,10 @@ def for_card(variant: Variant) -> str:
     return _program(variant, _CARD_ENTRY, "", {})
 
 
-def for_emulator(variant: Variant, architecture: int) -> str:
-    prologue = f'#define __CUDA_ARCH__ {architecture}0\n#include "../emulator/cuda.h"\n'
+def for_emulator(variant: Variant) -> str:
+    """The same for every architecture: the emulator is told that at each launch."""
     substitutes = {_KERNELS / "common/ptx.cuh": CSRC / "emulator/ptx.h"}
-    return _program(variant, _EMULATOR_ENTRY, prologue, substitutes)
+    return _program(variant, _EMULATOR_ENTRY, '#include "../emulator/cuda.h"', substitutes)
 
 
 def amalgamate(text: str, substitutes: Mapping[Path, Path] | None = None) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import first_use
+from fastformer.backends import first_use, torch_cuda
 from fastformer.backends.interface import Backend, Request
 from fastformer.backends.problems import (
     ActivationProblem,
@@ -17,11 +17,9 @@ from fastformer.backends.problems import (
     CrossEntropyProblem,
     LayerNormProblem,
 )
-from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE, allows_tf32
+from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE
 
 _OLDEST_TRITON = (3, 6)
-_PLAIN_FEATURES = frozenset(("causal", "dropout", "grouped"))
-_LARGEST_DEFERRED_HEAD = 192  # above it, torch's flash kernel refuses some cards
 
 
 @functools.cache
@@ -77,13 +75,11 @@ class TritonBackend(Backend):
     def deferral(self, request: Request) -> str | None:
         if request.device.type != "cuda" or _card_refusal(request.device):
             return None
-        if not _PLAIN_FEATURES.issuperset(request.features):
-            return None
-        if request.head_size > _LARGEST_DEFERRED_HEAD:
-            return None
-        if request.dtype != torch.float32:
+        if torch_cuda.has_flash_kernel(request, OLDEST_ARCHITECTURE):
             return "torch's flash and cuDNN kernels are made for plain half-precision attention"
-        if allows_tf32() or "grouped" in request.features or request.head_size % 4:
+        exact = request.dtype == torch.float32 and not torch_cuda.allows_tf32()
+        fused = torch_cuda.has_tensor_core_kernel(request, OLDEST_ARCHITECTURE)
+        if not (exact and fused and torch_cuda.is_plain(request)):
             return None
         return "without TF32, only torch's kernel runs fp32 attention on tensor cores"
 
@@ -115,7 +111,10 @@ BACKEND = TritonBackend()
 
 
 def compile_usual_variants(architecture: int) -> list[dict[str, Any]]:
-    """Compile into Triton's cache, with no GPU, and describe each kernel. 80 stands for sm_80."""
-    if refusal := _architecture_refusal(architecture) or _triton_refusal():
-        raise RuntimeError(f"the triton back end cannot compile: {refusal}")
+    """Compile into Triton's cache, with no GPU, and describe each kernel. 80 stands for sm_80.
+
+    There are none for a card, or with a Triton, that this back end would refuse.
+    """
+    if _architecture_refusal(architecture) or _triton_refusal():
+        return []
     return _module("ahead_of_time").compile_usual_variants(architecture)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.torch_cuda import allows_tf32
 from fastformer.backends.triton.arguments import (
     VECTOR_BYTES,
     count_tiles,
@@ -18,13 +19,7 @@ from fastformer.backends.triton.arguments import (
     result_view,
 )
 from fastformer.backends.triton.launch import Card, Launch
-from fastformer.backends.triton.tiles import (
-    NARROWEST_PRODUCT,
-    Tiles,
-    allows_tf32,
-    attention_tiles,
-    leaner_tiles,
-)
+from fastformer.backends.triton.tiles import NARROWEST_PRODUCT, Tiles, attention_tiles, leaner_tiles
 from fastformer.triton_kernels.attention_backward import (
     Saved,
     attention_backward_bias,

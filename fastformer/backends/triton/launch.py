@@ -17,11 +17,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE, shared_memory_limit
+from fastformer.backends import nvidia
+from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE
 from fastformer.triton_kernels.numerics import INTERPRETED
 from fastformer.triton_kernels.view import View
 
 _MOST_PROGRAMS = 2**31 - 1
+# Outside debug mode, checks for overflow are generated only to be thrown away.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _SCALAR_TYPES = {int: "i64", float: "fp32", type(None): "constexpr"}
 _POINTER_TYPES = {
     torch.float32: "*fp32",
@@ -138,9 +141,9 @@ class Card:
         target = GPUTarget("cuda", self.architecture, 32)
         fitting = []
         for constants, stages in ((launch.constants, launch.stages), *launch.fallbacks):
-            options = {"num_warps": launch.warps, "num_stages": stages, "enable_fp_fusion": True}
+            options = {"num_warps": launch.warps, "num_stages": stages, **_OPTIONS}
             binary = triton.compile(_source(launch._replace(constants=constants)), target, options)
-            if binary.metadata.shared <= shared_memory_limit(self.architecture):
+            if binary.metadata.shared <= nvidia.card(self.architecture).shared_per_block:
                 spills = registers_and_spills(binary)[1] if launch.fallbacks else 0
                 if not spills:
                     return binary

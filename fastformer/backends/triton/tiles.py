@@ -51,13 +51,6 @@ _SINGLE_PRECISION = {
 }
 # fmt: on
 
-# What one block may use. Other cards, from sm_86 to sm_121, have 99 KB.
-_SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
-
-
-def shared_memory_limit(architecture: int) -> int:
-    return _SHARED_KILOBYTES.get(architecture, 99) * 1024
-
 
 def attention_tiles(
     architecture: int, dtype: torch.dtype, head_size: int, busy: bool
@@ -80,7 +73,3 @@ def leaner_tiles(tiles: Tiles, walked: str | None) -> Iterator[Tiles]:
         yield tiles
     for stages in range(tiles.stages - 1, 0, -1):
         yield tiles._replace(stages=stages)
-
-
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -15,6 +15,7 @@ FAILING = (ctypes.c_char * 64).in_dll(FAKE, "fake_failing")
 LAUNCH = (ctypes.c_longlong * 9).in_dll(FAKE, "fake_launch")
 LOADS = ctypes.c_int.in_dll(FAKE, "fake_loads")
 STREAMS = {0: 0, 1: 0x7F12_3456_7000}  # the default stream, and a side stream
+HANDLES = {0: 1, 1: STREAMS[1]}  # 1 is CU_STREAM_LEGACY
 VARIANT = probe("write_shared", threads=96)
 LARGE = probe("write_shared", shared_bytes=64 * 1024)
 
@@ -39,7 +40,7 @@ def run(card, variant=VARIANT, grid=(1,)):
 @pytest.mark.parametrize("card", [0, 1])
 def test_a_launch_arrives_whole_from_a_thread_with_no_context(card):
     params = run(card, grid=(2**31 - 1, 65535))
-    assert list(LAUNCH) == [card, 2**31 - 1, 65535, 1, 96, 1, 1, 512, STREAMS[card]]
+    assert list(LAUNCH) == [card, 2**31 - 1, 65535, 1, 96, 1, 1, 512, HANDLES[card]]
     assert bytes(ProbeParams.in_dll(FAKE, "fake_params")) == bytes(params)
     name = (ctypes.c_char * 128).in_dll(FAKE, "fake_function").value
     assert name == b"probe_write_shared"

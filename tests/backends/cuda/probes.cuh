@@ -107,8 +107,6 @@ FF_DEVICE void random_bits(const ProbeParams& p) {
   *static_cast<uint4*>(p.out) = philox<kRounds>(seed, *static_cast<const uint4*>(p.in));
 }
 
-#if __CUDA_ARCH__ >= 750
-
 // A lane's registers as they are: a0 and a1, b, an unused word, and c.
 FF_DEVICE void matrix_product(const ProbeParams& p) {
   const uint4 halves = static_cast<const uint4*>(p.in)[2 * threadIdx.x];
@@ -128,7 +126,5 @@ FF_DEVICE void matrix_load(const ProbeParams& p) {
   ptx::ldmatrix<kTransposed>(fragments, ptx::shared_base() + offset);
   for (int i = 0; i < N; ++i) static_cast<u32*>(p.out)[N * threadIdx.x + i] = fragments[i];
 }
-
-#endif
 
 }  // namespace ff

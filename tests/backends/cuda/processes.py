@@ -37,12 +37,16 @@ def sanitizer_environment():
         libraries.append(subprocess.check_output(command, text=True).strip())
         if not os.path.isabs(libraries[-1]):
             pytest.skip(f"the C++ compiler has no {name}")
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
 
 
 def assert_tests_pass(*arguments, **environment):
     """pytest succeeds when all is skipped, so some must pass. A sanitizer writes to stderr."""
     options = ("-q", "-x", "--tb=short", "--capture=sys", "-p", "no:cacheprovider")
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # they take a second to import
     status, output = finish(start("-m", "pytest", *options, *arguments, **environment))
     assert status == 0, output[-6000:]
     assert " passed" in output.splitlines()[-1], output[-6000:]

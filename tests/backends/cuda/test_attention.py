@@ -152,7 +152,14 @@ def test_too_many_keys_are_refused(emulate):
         (75, torch.bfloat16, 64, (), False),
         (86, torch.float16, 64, (), False),
         (86, torch.bfloat16, 64, (), True),
+        (86, torch.bfloat16, 64, ("causal", "grouped"), True),
+        (86, torch.bfloat16, 64, ("mask",), True),
+        (86, torch.bfloat16, 64, ("mask", "grouped"), False),
+        (86, torch.bfloat16, 20, ("mask",), False),
+        (86, torch.bfloat16, 256, ("grouped",), False),
         (90, torch.float32, 64, (), True),
+        (90, torch.float32, 64, ("grouped",), False),
+        (90, torch.float32, 22, (), False),
     ],
 )
 def test_torch_gets_the_calls_where_it_alone_has_tensor_cores(

@@ -51,7 +51,6 @@ FF_DEVICE void spy_on_fma(const SpyParams& params) {
   });
 }
 
-#if __CUDA_ARCH__ >= 750
 template <int kColumns>
 FF_DEVICE void spy_on_mma(const SpyParams& params) {
   using Weights = typename mma::Squares<64, kColumns, kWarps>::Sums;
@@ -62,6 +61,5 @@ FF_DEVICE void spy_on_mma(const SpyParams& params) {
     if (!along_rows) mma::multiply<Depth::kDownColumns, Depth::kDownColumns>(sums, tile, tile);
   });
 }
-#endif
 
 }  // namespace ff

@@ -8,7 +8,8 @@ import types
 import pytest
 import torch
 
-from fastformer.backends.cuda import activation, cards, cross_entropy, layer_norm, nvrtc
+from fastformer.backends import nvidia, triton
+from fastformer.backends.cuda import activation, cross_entropy, layer_norm, nvrtc
 from fastformer.cli import compile, main
 from tests.backends.cuda.probes import probe
 
@@ -30,7 +31,7 @@ def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
         assert list(kernel) == KEYS
         assert 0 < kernel["registers"] <= 255
         assert kernel["spill_bytes"] == 0, kernel
-        assert kernel["shared_bytes"] <= cards.card(architecture).shared_per_block
+        assert kernel["shared_bytes"] <= nvidia.card(architecture).shared_per_block
     covered = {(kernel["op"], kernel["dtype"], kernel["head_size"]) for kernel in kernels}
     for dtype in ("float32", "float16"):
         assert {("attention", dtype, size) for size in (32, 64, 128)} <= covered
@@ -83,13 +84,20 @@ def test_the_table(capsys):
 
 
 @pytest.mark.usefixtures("few_variants")
-@pytest.mark.parametrize(("architecture", "count"), [("sm_75", 1), ("sm_80", 2)])
-def test_triton_kernels_are_listed_from_ampere_on(monkeypatch, capsys, architecture, count):
-    backend = types.SimpleNamespace(compile_usual_variants=lambda number: [{"kernel": number}])
-    monkeypatch.setitem(sys.modules, "fastformer.backends.triton", backend)
-    monkeypatch.setattr(compile, "_has_triton", lambda: True)
+@pytest.mark.parametrize(
+    ("architecture", "version", "expected"),
+    [("sm_75", "3.6.0", []), ("sm_80", "3.6.0", [{"kernel": 80}]), ("sm_80", "3.4.0", [])],
+)
+def test_triton_kernels_are_listed_where_they_would_run(
+    monkeypatch, capsys, architecture, version, expected
+):
+    """Torch 2.8 brings Triton 3.4."""
+    compiler = types.SimpleNamespace(compile_usual_variants=lambda number: [{"kernel": number}])
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__=version))
+    monkeypatch.setattr(triton, "_triton_refusal", triton._triton_refusal.__wrapped__)
+    monkeypatch.setattr(triton, "_module", lambda name: compiler)
     assert main(["compile", "--arch", architecture, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)[1:] == [{"kernel": 80}] * (count - 1)
+    assert json.loads(capsys.readouterr().out)[1:] == expected
 
 
 @pytest.mark.parametrize("name", ["sm_35", "sm_65", "p100", ""])

@@ -97,9 +97,10 @@ def test_the_emulated_mma_agrees_with_the_real_one(emulate, card):
     torch.testing.assert_close(mma(a, b, c, CPU), mma(a, b, c, card), rtol=0, atol=1e-5)
 
 
-def test_pascal_has_no_tensor_cores(emulate):
-    with pytest.raises(RuntimeError, match="matrix_product"):
-        run(probe("matrix_product"))
+@pytest.mark.parametrize("kernel", ["matrix_product", "matrix_load<1, true>"])
+def test_pascal_has_no_tensor_cores(emulate, kernel):
+    with pytest.raises(RuntimeError, match="needs sm_75"):
+        run(probe(kernel), torch.zeros(32, 8), torch.zeros(32, 4))
 
 
 def convert(values, dtype, singly, device):

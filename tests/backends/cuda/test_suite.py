@@ -1,4 +1,8 @@
-"""The shared suite on the emulator. Each card meets both thread orders and AddressSanitizer."""
+"""The shared suite on the emulator, in both thread orders and under AddressSanitizer.
+
+Cards share their builds, so their runs follow one another in one test. Side by side, each would
+compile the same kernels.
+"""
 
 import pytest
 
@@ -6,18 +10,21 @@ from tests.backends.cuda import processes
 
 pytestmark = pytest.mark.usefixtures("emulate")
 SUITE = ("tests/ops", "--backend", "cuda")
+TENSOR_CORES = ("-k", "attention and (fp16 or torch.float16)")
 
 
-@pytest.mark.parametrize(("architecture", "order"), [(60, "forward"), (75, "reverse")])
-def test_the_whole_suite(emulate, architecture, order):
-    emulate(architecture, order)
-    processes.assert_tests_pass(*SUITE)
+def test_the_whole_suite(emulate):
+    for architecture, order in ((60, "forward"), (75, "reverse")):
+        emulate(architecture, order)
+        processes.assert_tests_pass(*SUITE)
 
 
-@pytest.mark.parametrize(("architecture", "order"), [(60, "reverse"), (75, "forward")])
-def test_its_core_under_the_sanitizer(emulate, architecture, order):
-    emulate(architecture, order)
-    processes.assert_tests_pass(*SUITE, "-m", "core", **processes.sanitizer_environment())
+def test_its_core_under_the_sanitizer(emulate):
+    """On a T4, every other kernel is the P100's."""
+    sanitizer = processes.sanitizer_environment()
+    for architecture, order, selection in ((60, "reverse", ()), (75, "forward", TENSOR_CORES)):
+        emulate(architecture, order)
+        processes.assert_tests_pass(*SUITE, "-m", "core", *selection, **sanitizer)
 
 
 def test_the_attention_tile_that_only_later_cards_use(emulate):

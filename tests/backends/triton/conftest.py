@@ -10,9 +10,11 @@ def compiler():
 
 
 @pytest.fixture
-def matmul():
-    """torch's settings for products, with the fp32 precision put back afterwards."""
+def set_precision():
+    """Sets torch's fp32 products to "ieee" or "tf32" for the test."""
     settings = torch.backends.cuda.matmul
-    before = settings.fp32_precision
-    yield settings
-    settings.fp32_precision = before
+    is_new = hasattr(settings, "fp32_precision")
+    name = "fp32_precision" if is_new else "allow_tf32"
+    before = getattr(settings, name)
+    yield lambda precision: setattr(settings, name, precision if is_new else precision == "tf32")
+    setattr(settings, name, before)

@@ -13,6 +13,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from fastformer.backends.triton import ahead_of_time, launch
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
+BF16 = torch.bfloat16
 STREAMS = (0x1000, 0x2000)
 
 
@@ -41,18 +42,29 @@ def flattened(argument):
     return [] if argument is None else [argument % 2**64]
 
 
-def attention_launches(monkeypatch, length):
+@pytest.fixture(autouse=True)
+def tensors_with_memory(monkeypatch):
     monkeypatch.setattr(
         ahead_of_time, "_empty", lambda dtype, *shape: torch.empty(shape, dtype=dtype)
     )
+
+
+def launches_of(*workloads):
     recorder = ahead_of_time.Recorder(80)
-    ahead_of_time.attention_workload(torch.bfloat16, 64, ("mask", "dropout"), length).run(recorder)
+    for workload in workloads:
+        workload.run(recorder)
     return recorder.launches
 
 
-def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(monkeypatch, devices):
+def attention(length):
+    return ahead_of_time.attention_workload(torch.bfloat16, 64, ("mask", "dropout"), length)
+
+
+def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices):
+    """The row kernels add empty tuples and a negative integer."""
+    rows = [w for w in ahead_of_time.usual_workloads() if w.dtype == BF16 and not w.head_size]
     card, loaded = launch.Gpu(1), ctypes.c_int.in_dll(DRIVER, "modules_loaded")
-    for job in (*attention_launches(monkeypatch, 200), *attention_launches(monkeypatch, 1)):
+    for job in launches_of(attention(200), attention(1), *rows):
         binary = card.binary(job)
         widths = re.findall(r"^\s*\.param \.[a-z](\d+)", binary.asm["ptx"], re.MULTILINE)
         sizes = [int(width) // 8 for width in widths]
@@ -64,11 +76,11 @@ def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(monkeypatch, d
         configuration = list((ctypes.c_uint64 * 4).in_dll(DRIVER, "configuration"))
         assert configuration == [job.programs, 32 * job.warps, binary.metadata.shared, STREAMS[1]]
         assert devices[-2:] == [1, 0]
-    assert loaded.value == 3
+    assert loaded.value == 3 + 7
 
 
-def test_an_empty_grid_is_not_launched_and_a_huge_one_is_an_error(monkeypatch, devices):
-    card, job = launch.Gpu(1), attention_launches(monkeypatch, 8)[0]
+def test_an_empty_grid_is_not_launched_and_a_huge_one_is_an_error(devices):
+    card, job = launch.Gpu(1), launches_of(attention(8))[0]
     card.launch(job._replace(programs=0))
     with pytest.raises(RuntimeError, match="too many for one launch"):
         card.launch(job._replace(programs=2**31))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastformer.backends import choice, first_use
+from fastformer.backends import choice, first_use, torch_cuda
 from fastformer.backends import triton as backend
 from fastformer.backends.interface import Request
 from tests.backends.cuda import processes
@@ -77,7 +77,13 @@ def test_the_first_use_check_has_the_last_word(monkeypatch):
         (request("grouped", dtype=torch.float32), "ieee", "triton"),
     ],
 )
-def test_auto_leaves_plain_calls_to_torch(matmul, call, precision, expected):
-    matmul.fp32_precision = precision
+def test_auto_leaves_plain_calls_to_torch(set_precision, call, precision, expected):
+    set_precision(precision)
     assert choice.choose("auto", None, True, *call)[0] == expected
     assert choice.choose("auto", None, False, *call)[0] == "triton"
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_tf32_is_read_from_the_only_switch_of_torch_2_8(monkeypatch, allowed):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=allowed))
+    assert torch_cuda.allows_tf32() == allowed

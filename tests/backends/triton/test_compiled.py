@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from fastformer.backends import nvidia
 from fastformer.backends.triton import ahead_of_time, compile_usual_variants, launch
 from fastformer.backends.triton.ahead_of_time import (
     Recorder,
@@ -73,8 +74,8 @@ def test_no_random_bit_is_wasted_and_scores_stay_in_registers():
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_fp32_uses_tf32_only_when_torch_allows_it(matmul, precision):
-    matmul.fp32_precision = precision
+def test_fp32_uses_tf32_only_when_torch_allows_it(set_precision, precision):
+    set_precision(precision)
     ptx = forward_kernel(attention_workload(torch.float32, 16, ())).asm["ptx"]
     assert bool(re.search(r"mma\.sync.*tf32", ptx)) == (precision == "tf32")
 
@@ -103,7 +104,7 @@ def test_a_spill_is_seen_and_leads_to_leaner_tiles():
 
 
 def test_too_little_shared_memory_is_an_error(monkeypatch):
-    monkeypatch.setattr(launch, "shared_memory_limit", lambda architecture: 1024)
+    monkeypatch.setitem(nvidia.LIMITS, 80, nvidia.LIMITS[80]._replace(shared_per_block=1024))
     job = launches_of(attention_workload(BF16, 64, ("mask", "dropout")))[0]
     with pytest.raises(RuntimeError, match=r"attention_forward needs \d+ bytes of shared memory"):
         Recorder(80).binary(job._replace(fallbacks=()))
@@ -134,8 +135,3 @@ def test_the_row_kernels_move_whole_vectors():
         if workload.dtype == BF16 and not workload.head_size:
             for binary in compile_workload(workload, 80):
                 assert "ld.global.v4" in binary.asm["ptx"], binary.name
-
-
-def test_an_old_card_is_refused():
-    with pytest.raises(RuntimeError, match="need sm_80 or later, not sm_75"):
-        compile_usual_variants(75)

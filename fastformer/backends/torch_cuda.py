@@ -1,0 +1,37 @@
+"""What torch itself does on an NVIDIA card.
+
+An attention call that its fused kernels refuse builds the whole matrix of scores, so `auto` must
+leave it none of those.
+"""
+
+import torch
+
+from fastformer.backends.interface import Request
+
+_PLAIN_FEATURES = frozenset(("causal", "dropout", "grouped"))
+_LARGEST_FLASH_HEAD = 192  # above it, the backward kernel refuses some cards
+
+
+def allows_tf32() -> bool:
+    """`fp32_precision` came with torch 2.9, where `allow_tf32` may raise once it has been set."""
+    settings = torch.backends.cuda.matmul
+    precision = getattr(settings, "fp32_precision", None)
+    return settings.allow_tf32 if precision is None else precision == "tf32"
+
+
+def is_plain(request: Request) -> bool:
+    return _PLAIN_FEATURES.issuperset(request.features)
+
+
+def has_flash_kernel(request: Request, architecture: int) -> bool:
+    fits = request.dtype != torch.float32 and request.head_size <= _LARGEST_FLASH_HEAD
+    return architecture >= 80 and fits and is_plain(request)
+
+
+def has_tensor_core_kernel(request: Request, architecture: int) -> bool:
+    """The flash kernel, or the memory-efficient one, which needs rows of whole 16-byte vectors."""
+    if has_flash_kernel(request, architecture):
+        return True
+    if "grouped" in request.features or request.head_size * request.dtype.itemsize % 16:
+        return False
+    return architecture >= (70 if request.dtype == torch.float16 else 80)
