@@ -11,7 +11,10 @@ from fastformer.backends import trials
 from fastformer.backends.interface import Request
 from fastformer.backends.problems import AttentionProblem
 from fastformer.backends.triton import BACKEND, launch
+from tests import accuracy
+from tests.backends.triton import quick_interpreter
 from tests.ops import calls
+from tests.ops.examples import EXAMPLES
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -19,6 +22,14 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.fixture
 def card():
     return launch.card_of(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", ["packed", "post-norm", "gelu", "mean-loss"])
+def test_replaying_the_front_end_changes_no_bit(backend, monkeypatch, name):
+    function, inputs = EXAMPLES[name].function(0.3), EXAMPLES[name].inputs(backend)
+    replayed = accuracy.run(function, *inputs)
+    monkeypatch.setattr(quick_interpreter, "replaying", False)
+    accuracy.assert_identical(replayed, accuracy.run(function, *inputs))
 
 
 @triton.jit

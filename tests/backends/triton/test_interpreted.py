@@ -13,12 +13,8 @@ def assert_pass_interpreted(*arguments):
     processes.assert_tests_pass(*arguments, "--backend", "triton", *plugin, TRITON_INTERPRET="1")
 
 
-def test_the_shared_suite():
-    assert_pass_interpreted("tests/ops")
-
-
-def test_what_is_particular_to_these_kernels():
-    assert_pass_interpreted(f"{HERE}/kernel_cases.py")
+def test_the_shared_suite_and_what_is_particular_to_these_kernels():
+    assert_pass_interpreted("tests/ops", f"{HERE}/kernel_cases.py")
 
 
 def test_a_small_bert_trains():
