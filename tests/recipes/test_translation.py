@@ -47,6 +47,18 @@ def test_pairs_stay_aligned_and_skipped_ones_are_counted(parallel, vocabulary):
     assert "3 pairs; skipped 2 with a blank side and 1 longer than 4 tokens" in corpus.summary
 
 
+@pytest.mark.parametrize("cached_characters", [0, 1000])
+def test_training_sees_the_ids_that_translating_does(parallel, monkeypatch, cached_characters):
+    monkeypatch.setattr("fastformer.recipes.translation.corpus._ENCODED_AT_ONCE", 2)
+    limit = "fastformer.recipes.translation.corpus._MOST_CACHED_CHARACTERS"
+    monkeypatch.setattr(limit, cached_characters)
+    lines = ["The  house, the\xa0HOUSE.", "gro\u0308ßer \u0301a 12 ,5", "</s> 日本語 the", "house"]
+    vocabulary = Vocabulary.train(lines * 2, 300, lowercase=True)
+    corpus = Corpus(parallel("\n".join(lines), "\n".join(lines)), vocabulary, 256)
+    rows = corpus.target.padded([0, 1, 2, 3], 0)
+    assert [row[row != 0].tolist() for row in rows] == vocabulary.encode(lines)
+
+
 def test_the_last_pair_may_have_a_blank_side(parallel):
     assert list(parallel("a\nb\n", "c\n\n").pairs()) == [("a", "c")]
 

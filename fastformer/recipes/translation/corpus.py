@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,8 @@ from fastformer.recipes.text_files import InputError, read_lines
 from fastformer.recipes.translation.vocabulary import Vocabulary, tidy
 
 _ENCODED_AT_ONCE = 10_000
-_MOST_VOCABULARY_PAIRS = 1_000_000
+_MOST_VOCABULARY_PAIRS = 500_000
+_MOST_CACHED_CHARACTERS = 20_000_000  # about 300 MB
 # Batches sorted exactly would teach each step one sentence length. Mixing costs no padding here.
 _LENGTH_JITTER = 0.25
 
@@ -59,6 +60,26 @@ def _survey(path: Path) -> tuple[int, int, str]:
     return number, last, f"sha256:{digest.hexdigest()[:16]}"
 
 
+class _WordEncoder:
+    """`Vocabulary.encode`, as the bytes of arrays. No token spans a space, so words are cached."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self.type_code = vocabulary, "H" if len(vocabulary) <= 2**16 else "i"
+        self.end = array(self.type_code, vocabulary.encode([""])[0]).tobytes()
+        self.known: dict[str, bytes] = {}
+        self.characters = 0
+
+    def __call__(self, sentences: Sequence[str]) -> list[bytes]:
+        if self.characters > _MOST_CACHED_CHARACTERS:
+            self.known, self.characters = {}, 0
+        known, split = self.known, [sentence.split() for sentence in sentences]
+        new = list(set(chain.from_iterable(split)).difference(known))
+        for word, ids in zip(new, self.vocabulary.encode(new), strict=True):
+            known[word] = array(self.type_code, ids[:-1]).tobytes()
+        self.characters += sum(map(len, new))
+        return [b"".join(map(known.__getitem__, words)) + self.end for words in split]
+
+
 class Sentences:
     """Sentence i is ids[starts[i]:starts[i] + lengths[i]]."""
 
@@ -75,17 +96,17 @@ class Sentences:
 
 class Corpus:
     def __init__(self, text: ParallelText, vocabulary: Vocabulary, max_length: int) -> None:
-        code = "H" if len(vocabulary) <= 2**16 else "i"
-        sides = [(array(code), array("i")) for _ in text.paths]
-        self.too_long, pairs = 0, text.pairs()
+        encoder = _WordEncoder(vocabulary)
+        sides = [(array(encoder.type_code), array("i")) for _ in text.paths]
+        self.too_long, pairs, id_size = 0, text.pairs(), sides[0][0].itemsize
         while chunk := list(islice(pairs, _ENCODED_AT_ONCE)):
-            for pair in zip(*map(vocabulary.encode, zip(*chunk, strict=True)), strict=True):
-                if max(map(len, pair)) > max_length:
+            for pair in zip(*map(encoder, zip(*chunk, strict=True)), strict=True):
+                if max(map(len, pair)) > max_length * id_size:
                     self.too_long += 1
                     continue
                 for (ids, lengths), sentence in zip(sides, pair, strict=True):
-                    ids.fromlist(sentence)
-                    lengths.append(len(sentence))
+                    ids.frombytes(sentence)
+                    lengths.append(len(sentence) // id_size)
         self.source, self.target = (Sentences(*side) for side in sides)
         self.sizes = np.maximum(self.source.lengths, self.target.lengths)
         blank = text.lines - len(self.sizes) - self.too_long
