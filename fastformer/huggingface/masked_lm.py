@@ -32,7 +32,8 @@ class MaskedLM(Part):
 
         @functools.wraps(stock_forward)
         def forward(self: MaskedLM, *args: Any, **kwargs: Any) -> Any:
-            positional = dict(zip(names, args, strict=False))
+            # Equal lengths, because the compiler of torch 2.8 takes strict=False for True.
+            positional = dict(zip(names[: len(args)], args, strict=True))
             inputs = positional | kwargs
             if (
                 self.skip_logits

@@ -52,7 +52,8 @@ def warn_of_unfit_models() -> None:
 
     @functools.wraps(stock)
     def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
-        name, config_class = stock(model, *args, **kwargs), type(model.config)
+        name = stock(model, *args, **kwargs)
+        config_class: type = type(model.config)
         if name == NAME and rules_out(config_class):
             warnings.warn(refusal(config_class), stacklevel=1)  # one place, so shown once
         return name

@@ -86,11 +86,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         sizes = [width, 2 * width] if shared else [width] * 3
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         weights = separate if weight is None else weight.split(sizes)
-        biases = [None] * 3 if bias is None else bias.split(sizes)
-        products = [
-            fusion.apply_weights(*args)
-            for args in zip((query, key, value), weights, biases, strict=False)
-        ]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        inputs = (query, key, value)[: len(sizes)]
+        products = [fusion.apply_weights(*a) for a in zip(inputs, weights, biases, strict=True)]
         return [products[0], *products[1].chunk(2, -1)] if shared else products
 
     def _attend(

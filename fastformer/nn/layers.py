@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastformer.nn import fusion
 from fastformer.nn.attention import MultiheadAttention
+from fastformer.nn.swapping import TORCH_BLOCKS
 from fastformer.ops.arguments import check_tensors
 
 # A function of the stream, the dropout on its result, and the norm that belongs to it.
@@ -80,7 +81,7 @@ def has_own_blocks(layer: nn.Module, stock: type) -> bool:
     """Whether it overrides one of the methods that torch's `forward` is made of."""
     return any(
         name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(stock, name, None)
-        for name in ("_sa_block", "_mha_block", "_ff_block")
+        for name in TORCH_BLOCKS
     )
 
 
@@ -109,6 +110,6 @@ def _run(x: Tensor, blocks: list[Block], norm_first: bool) -> Tensor:
     # Each block's residual is fused with the norm of the next.
     functions, dropouts, norms = zip(*blocks, strict=True)
     normalized = norms[0](x)
-    for function, dropout, norm in zip(functions, dropouts, norms[1:], strict=False):
+    for function, dropout, norm in zip(functions[:-1], dropouts[:-1], norms[1:], strict=True):
         normalized, x = fusion.add_and_normalize(function(normalized), dropout, x, norm, True)
     return fusion.add(functions[-1](normalized), dropouts[-1], x)

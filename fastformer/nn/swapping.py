@@ -12,14 +12,8 @@ from torch.nn.utils import parametrize
 logger = logging.getLogger("fastformer")
 
 # A module that overrides one of these computes something that its fused twin would not.
-_COMPUTING_METHODS = (
-    "forward",
-    "_sa_block",
-    "_mha_block",
-    "_ff_block",
-    "feed_forward_chunk",
-    "ff_chunk",
-)
+TORCH_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
+_COMPUTING_METHODS = ("forward", *TORCH_BLOCKS, "feed_forward_chunk", "ff_chunk")
 
 
 def fuse(module: nn.Module, fused_classes: dict[type, type]) -> bool:

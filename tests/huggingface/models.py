@@ -31,7 +31,9 @@ _SETTINGS = {
     "modernbert": _WIDE | {"local_attention": 4, "cls_token_id": 2, "sep_token_id": 2},
     "gemma2": _GROUPED
     | {"sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1},
-    "gpt_oss": _GROUPED | {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": _GROUPED
+    | {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2}
+    | {"experts_implementation": "eager"},  # torch 2.8 has no grouped product on a CPU
 }
 
 
@@ -60,3 +62,9 @@ def masked_batch():
     inputs, real = batch()
     chosen = real & (torch.rand(real.shape) < 0.5)
     return inputs | {"labels": inputs["input_ids"].where(chosen, -100)}
+
+
+def enable_checkpointing(model, reentrant):
+    """transformers 5.20 has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": reentrant})

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from tests.huggingface.models import VOCABULARY, batch, build, transformers
+from tests.huggingface.models import VOCABULARY, batch, build, enable_checkpointing, transformers
 from tests.nn.twins import accelerated, assert_near, assert_twins, ops
 
 backend = importlib.import_module("fastformer.huggingface")
@@ -72,7 +72,8 @@ def test_several_tokens_continue_a_cache(kind, masked, cache):
         past = transformers.StaticCache(config=fused.config, max_cache_len=10)
     with torch.no_grad():
         pieces = [
-            fused(ids[:, start:end], mask[:, :end] if masked else None, cache=past).logits
+            # By position, since the cache's keyword differs between versions of transformers.
+            fused(ids[:, start:end], mask[:, :end] if masked else None, None, past).logits
             for start, end in ((0, 3), (3, 7))
         ]
         assert_near(torch.cat(pieces, 1)[real], stock(ids, mask).logits[real])
@@ -116,14 +117,14 @@ def test_output_attentions(kind):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_causality_survives_checkpointing(reentrant):
     fused, stock = twins("llama")
-    fused.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(fused, reentrant)
     inputs, real = batch("left")
     assert_twins(fused, stock, lambda m: m(**inputs, use_cache=False)[0][real])
 
 
 def test_weights_that_only_the_hooks_ask_for_survive_checkpointing():
     fused, stock = twins("gpt2")
-    fused.activation_checkpointing_enable({"use_reentrant": False})
+    enable_checkpointing(fused, reentrant=False)
     inputs = batch()[0] | {"use_cache": False, "output_attentions": True}
     assert_twins(fused, stock, lambda m: torch.stack(m(**inputs).attentions))
 

@@ -10,7 +10,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastformer as ff
-from tests.huggingface.models import BERT_FAMILY, WIDTH, batch, build, masked_batch, transformers
+from tests.huggingface.models import (
+    BERT_FAMILY,
+    WIDTH,
+    batch,
+    build,
+    enable_checkpointing,
+    masked_batch,
+    transformers,
+)
 from tests.nn.twins import (
     accelerated,
     assert_near,
@@ -104,7 +112,10 @@ class TestSkipPadding:
         stock = build("bert")
         fused = accelerated(stock, skip_padding=True)
         picked = fused(**batch()[0], output_hidden_states=[1], output_attentions=True).hidden_states
-        assert [getattr(h, "shape", None) for h in picked] == [None, (3, 7, WIDTH), None]
+        expected = stock(**batch()[0], output_hidden_states=[1]).hidden_states
+        shapes = [[getattr(h, "shape", None) for h in states] for states in (picked, expected)]
+        assert shapes[0] == shapes[1]
+        assert set(shapes[0]) == {None, (3, 7, WIDTH)}
         assert assert_twins(fused, stock, at_real_positions()) == PACKED
 
     def test_without_a_mask_nothing_is_packed(self):
@@ -227,7 +238,7 @@ def test_quantised_projections_are_called():
 def test_checkpointing_recomputes_the_same_dropout(kind, reentrant):
     plain = ff.accelerate(build(kind, dropout=0.2), skip_padding=True)
     checkpointed, run = copy.deepcopy(plain), at_real_positions(output_hidden_states=True)
-    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(checkpointed, reentrant)
     for model, passes in ((plain, 1), (checkpointed, 2)):
         torch.manual_seed(0)
         with ff.trace() as calls:
