@@ -18,6 +18,7 @@ from fastformer.models.bert_encoder import (
     group,
     layer_norm,
 )
+from fastformer.models.output import Output
 from fastformer.nn import fusion
 from fastformer.nn.packing import Packing
 from fastformer.ops.cross_entropy import linear_cross_entropy
@@ -26,9 +27,7 @@ IGNORED = -100  # a label that does not count
 Model = TypeVar("Model", bound="Pretrained")
 
 
-class BertOutput(dict[str, Any]):
-    """Results by attribute, key or position. One that was not computed is None as an attribute."""
-
+class BertOutput(Output):
     loss: Tensor
     logits: Tensor
     prediction_logits: Tensor
@@ -36,18 +35,6 @@ class BertOutput(dict[str, Any]):
     last_hidden_state: Tensor
     pooler_output: Tensor
     hidden_states: tuple[Tensor, ...]
-
-    @staticmethod
-    def of(**results: Any) -> "BertOutput":
-        return BertOutput((name, value) for name, value in results.items() if value is not None)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in BertOutput.__annotations__:
-            raise AttributeError(f"BertOutput has no {name}")
-        return self.get(name)
-
-    def __getitem__(self, key: str | int | slice) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
 class Pretrained(nn.Module):

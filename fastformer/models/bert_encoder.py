@@ -86,7 +86,8 @@ class Embeddings(nn.Module):
         types = torch.zeros_like(ids) if token_type_ids is None else packing.pack(token_type_ids)
         words = self.word_embeddings(ids) + self.token_type_embeddings(types)
         positions = self.position_embeddings(packing.rows % length)
-        return self.dropout(fusion.add_and_normalize(words, None, positions, self.LayerNorm))
+        embedded = fusion.add_and_normalize(words, None, positions, self.LayerNorm)
+        return fusion.add(embedded, self.dropout, None)
 
 
 class Layer(nn.Module):

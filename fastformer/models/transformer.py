@@ -1,7 +1,7 @@
 """The encoder-decoder of "Attention Is All You Need" (Vaswani et al., 2017)."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastformer.models import folders
 from fastformer.models.generation import SearchLimits, beam_search
+from fastformer.models.output import Output
 from fastformer.models.transformer_cache import CachedDecoder, UncachedDecoder
 from fastformer.models.transformer_config import TransformerConfig
 from fastformer.models.transformer_layers import PackedAttention, Source, Stack, sinusoids
@@ -22,15 +23,14 @@ _MODEL_TYPE = "fastformer-transformer"
 _IGNORED = -100
 
 
-@dataclass
-class TransformerOutput:
+class TransformerOutput(Output):
     """Everything is zero at padding. Attentions are one [B, H, Lq, Lk] for each layer."""
 
-    loss: Tensor | None = None
-    logits: Tensor | None = None  # [B, T, vocabulary]; None when training with labels
-    encoder_attentions: tuple[Tensor, ...] | None = None
-    decoder_attentions: tuple[Tensor, ...] | None = None
-    cross_attentions: tuple[Tensor, ...] | None = None
+    loss: Tensor
+    logits: Tensor  # [B, T, vocabulary]; None when training with labels
+    decoder_attentions: tuple[Tensor, ...]
+    cross_attentions: tuple[Tensor, ...]
+    encoder_attentions: tuple[Tensor, ...]
 
 
 class Transformer(nn.Module):
@@ -80,9 +80,12 @@ class Transformer(nn.Module):
         if len(input_ids) != len(decoder_input_ids):
             raise ValueError(f"{len(input_ids)} sources cannot have {len(target.real)} targets")
 
-        weights: list[list[Tensor] | None] = [[] if output_attentions else None for _ in range(3)]
-        memory = self._encode(input_ids, source, weights[0])
-        hidden = self._decode(decoder_input_ids, target, memory, source, *weights[1:])
+        stacks = ("decoder", "cross", "encoder") if output_attentions else ()
+        weights: dict[str, list[Tensor]] = {stack: [] for stack in stacks}
+        memory = self._encode(input_ids, source, weights.get("encoder"))
+        hidden = self._decode(
+            decoder_input_ids, target, memory, source, weights.get("decoder"), weights.get("cross")
+        )
         loss = logits = None
         if labels is not None:
             loss = linear_cross_entropy(
@@ -93,7 +96,8 @@ class Transformer(nn.Module):
             )
         if labels is None or not self.training:
             logits = target.unpack(self._logits(hidden))
-        return TransformerOutput(loss, logits, *(w if w is None else tuple(w) for w in weights))
+        attentions = {f"{stack}_attentions": tuple(weights[stack]) for stack in stacks}
+        return TransformerOutput.of(loss=loss, logits=logits, **attentions)
 
     @torch.no_grad()
     def generate(

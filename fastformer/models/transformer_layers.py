@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.models.transformer_config import TransformerConfig
-from fastformer.nn.fusion import add_and_normalize, dropout_rate, expand_and_contract, project
+from fastformer.nn import fusion
 from fastformer.nn.packing import Packing
 from fastformer.ops.attention import attention, packed_attention
-from fastformer.ops.layer_norm import add_layer_norm
 
 # Query, key and value to the output. Only this differs between training and cached decoding.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -91,13 +90,15 @@ class Layer(nn.Module):
         self, x: Tensor, stream: Tensor, attend: Attend, source: Source | None
     ) -> tuple[Tensor, Tensor]:
         heads = attend(*self._heads(x, self.self_qkv).unbind(1))
-        x, stream = self._add(project(heads.flatten(1), self.self_out), stream, self.self_norm)
+        x, stream = self._add(
+            fusion.project(heads.flatten(1), self.self_out), stream, self.self_norm
+        )
         if source is not None:
             query = self._heads(x, self.cross_query).squeeze(1)
             heads = source.attend(query, source.key, source.value)
-            update = project(heads.flatten(1), self.cross_out)
+            update = fusion.project(heads.flatten(1), self.cross_out)
             x, stream = self._add(update, stream, self.cross_norm)
-        update = expand_and_contract(
+        update = fusion.expand_and_contract(
             x, self.expand, torch.relu, self.activation_dropout, self.contract
         )
         return self._add(update, stream, self.feed_forward_norm)
@@ -108,10 +109,10 @@ class Layer(nn.Module):
 
     def _heads(self, x: Tensor, projection: nn.Module) -> Tensor:
         """[tokens, width] to [tokens, parts, H, D]."""
-        return project(x, projection).unflatten(1, (-1, *self.head_shape))
+        return fusion.project(x, projection).unflatten(1, (-1, *self.head_shape))
 
     def _add(self, update: Tensor, stream: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
-        result = add_and_normalize(update, self.dropout, stream, norm, self.norm_first)
+        result = fusion.add_and_normalize(update, self.dropout, stream, norm, self.norm_first)
         return result if self.norm_first else (result, result)
 
 
@@ -126,7 +127,7 @@ class Stack(nn.Module):
         self, embedded: Tensor, attends: Sequence[Attend], sources: Sequence[Source] = ()
     ) -> Tensor:
         """`attends` and a decoder's `sources` have one entry for each layer."""
-        stream = _drop(embedded, self.dropout)
+        stream = fusion.add(embedded, self.dropout, None)
         x = stream if self.input_norm is None else self.input_norm(stream)
         for index, layer in enumerate(self.layers):
             x, stream = layer(x, stream, attends[index], sources[index] if sources else None)
@@ -138,13 +139,6 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     exponents = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32) / width
     angles = positions[:, None] * 10000**-exponents
     return torch.stack((angles.sin(), angles.cos()), dim=2).flatten(1)[:, :width]
-
-
-def _drop(x: Tensor, dropout: nn.Module) -> Tensor:
-    rate = dropout_rate(dropout)
-    if rate and x.is_cpu:  # torch's draw costs several times the norm that is thrown away here
-        return add_layer_norm(x, None, None, None, dropout_p=rate, return_sum=True)[1]
-    return dropout(x)
 
 
 def _linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:

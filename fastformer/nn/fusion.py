@@ -108,12 +108,12 @@ def add_and_normalize(
     return (norm(total), total) if return_sum else norm(total)
 
 
-def add(x: Tensor, dropout: Any, residual: Tensor) -> Tensor:
-    """residual + dropout(x)."""
+def add(x: Tensor, dropout: Any, residual: Tensor | None) -> Tensor:
+    """residual + dropout(x), or dropout(x) alone."""
     rate = dropout_rate(dropout)
     if rate and x.is_cpu:  # torch's draw costs several times the norm that is thrown away here
         return add_layer_norm(x, residual, None, None, dropout_p=rate, return_sum=True)[1]
-    return residual + dropout(x)
+    return dropout(x) if residual is None else residual + dropout(x)
 
 
 def expand_and_contract(

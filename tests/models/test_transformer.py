@@ -88,6 +88,7 @@ def test_logits_loss_and_gradients_follow_the_formulas(norm_first):
     ops = {"packed_attention", "add_layer_norm", "feed_forward", "linear_cross_entropy"}
     assert {call.op for call in calls} == ops
     assert trained.logits is None
+    assert trained.loss is trained["loss"] is trained[0]
     assert trained.loss.item() == pytest.approx(loss.item(), abs=1e-5)
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad, weights[name].grad.float(), msg=name)
