@@ -53,15 +53,16 @@ class AttentionProblem(NamedTuple):
     softcap: float = 0.0  # 0 for none
     dropout_p: float = 0.0
 
-    @property
-    def packed(self) -> bool:
-        return self.cu_seqlens_q is not None
-
     def empty_outputs(self, keep_remainder: bool) -> tuple[Tensor, Tensor | None, Tensor]:
         """`out`, `remainder` and `stats`, as `Backend.attention_forward` describes them."""
         out = empty_like_heads(self.query, self.value.shape[-1])
         remainder = torch.empty_like(out) if keep_remainder else None
         return out, remainder, out.new_empty(*out.shape[:-1], 2, dtype=torch.float32)
+
+
+def is_packed(problem: AttentionProblem) -> bool:
+    """Not a property, which torch 2.8's compiler cannot trace on a named tuple."""
+    return problem.cu_seqlens_q is not None
 
 
 def empty_like_heads(tensor: Tensor, width: int) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.problems import UNBOUNDED, AttentionProblem, is_packed
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -40,7 +40,7 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def attention(problem: AttentionProblem) -> Tensor:
-    return _packed_attention(problem) if problem.packed else attention_with_weights(problem)[0]
+    return _packed_attention(problem) if is_packed(problem) else attention_with_weights(problem)[0]
 
 
 def attention_with_weights(problem: AttentionProblem) -> tuple[Tensor, Tensor]:

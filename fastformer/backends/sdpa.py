@@ -3,13 +3,13 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.problems import UNBOUNDED, AttentionProblem, is_packed
 
 
 def can_express(problem: AttentionProblem) -> bool:
     """Whether torch takes the call as it stands, with no mask built for it."""
     p = problem
-    if p.packed or p.softcap or p.alibi_slopes is not None or p.window_left != UNBOUNDED:
+    if is_packed(p) or p.softcap or p.alibi_slopes is not None or p.window_left != UNBOUNDED:
         return False
     if p.window_right != UNBOUNDED:
         unmasked = p.mask is None and p.bias is None

@@ -21,6 +21,7 @@ from fastformer.backends.problems import (
     CrossEntropyProblem,
     LayerNormProblem,
     empty_like_heads,
+    is_packed,
     keep_scale,
 )
 
@@ -108,15 +109,17 @@ class _Trial:
         fields: list[Any] = [field.cpu() if isinstance(field, Tensor) else field for field in p]
         on_cpu = AttentionProblem(*fields)
         # Attention over one-hot values gives the weights, dense or packed.
-        keys = key.shape[0 if p.packed else 2]
+        keys = key.shape[0 if is_packed(p) else 2]
         one_hot = torch.eye(keys, dtype=torch.float64)
-        one_hot = (one_hot[:, None] if p.packed else one_hot).expand(*key.shape[:-1], keys)
+        one_hot = (one_hot[:, None] if is_packed(p) else one_hot).expand(*key.shape[:-1], keys)
         exact = on_cpu._replace(query=query, key=key, value=one_hot, dropout_p=0.0)
         weights = reference.attention(exact._replace(bias=None if p.bias is None else leaves[3]))
         if self.dropout_p:
             weights = weights * self.dropout_factors(self.weights(p, one_hot), weights > 1e-4)
         value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        expected = torch.einsum("qhk,khd->qhd" if p.packed else "bhqk,bhkd->bhqd", weights, value)
+        expected = torch.einsum(
+            "qhk,khd->qhd" if is_packed(p) else "bhqk,bhkd->bhqd", weights, value
+        )
         self.compare("the output", out, expected)
         self.compare_gradients(expected, grad_out, leaves, q=dq, k=dk, v=dv, bias=grad_bias)
 

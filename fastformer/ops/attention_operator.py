@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastformer.backends import choice, reference, sdpa
 from fastformer.backends.interface import Request
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem, empty_like_heads
+from fastformer.backends.problems import UNBOUNDED, AttentionProblem, empty_like_heads, is_packed
 from fastformer.ops.arguments import draw_seed
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
@@ -61,7 +61,7 @@ def _needs_grad(tensor: Tensor) -> bool:
 def _request(p: AttentionProblem) -> Request:
     present = (
         ("dropout", p.dropout_p > 0),
-        ("packed", p.packed),
+        ("packed", is_packed(p)),
         ("mask", p.mask is not None),
         ("bias", p.bias is not None),
         ("bias_grad", p.bias is not None and _needs_grad(p.bias)),

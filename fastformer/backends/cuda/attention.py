@@ -27,7 +27,7 @@ from fastformer.backends.cuda.attention_params import (
 from fastformer.backends.cuda.launch import architecture, ceil_div, launch, pointer
 from fastformer.backends.cuda.variant import Variant
 from fastformer.backends.interface import Request
-from fastformer.backends.problems import AttentionProblem
+from fastformer.backends.problems import AttentionProblem, is_packed
 
 _VECTOR_BYTES = 16
 # A deterministic backward pass keeps a copy of dQ for each block that shares a head. It makes
@@ -78,7 +78,7 @@ def backward(
     if ordered:
         longest = ceil_div(described.keys.rows, tile.keys)
         copies = min(ceil_div(_WANTED_BLOCKS, batch * key_heads), _MAX_SPLITS, longest)
-        slots = slots if p.packed else copies
+        slots = slots if is_packed(p) else copies
     query_sums = _query_sums(grad_query, p.query.shape[-1], copies)
     bias_sums = _bias_sums(grad_bias, tile.queries)
     targets = _aligned_targets([grad_key, grad_value])
@@ -140,7 +140,7 @@ def _tiles(p: AttentionProblem) -> tiles.Row:
 
 
 def _batch(p: AttentionProblem) -> int:
-    return 1 if p.packed else p.query.shape[0]
+    return 1 if is_packed(p) else p.query.shape[0]
 
 
 def _slots(problem: Problem, side: Side, tile_rows: int) -> int:

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.cuda.launch import pointer
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem, drop_threshold, keep_scale
+from fastformer.backends.problems import (
+    UNBOUNDED,
+    AttentionProblem,
+    drop_threshold,
+    is_packed,
+    keep_scale,
+)
 
 MAX_ROWS = 2**29  # positions and windows are added in 32 bits
 _STRIDE_UNIT = 8
@@ -108,7 +114,7 @@ def pairs(tensor: Tensor | None) -> Pairs:
 def describe(problem: AttentionProblem) -> Problem:
     """Rows must be aligned, and a per-key mask contiguous along the keys."""
     p = problem
-    length_axis = 0 if p.packed else 2
+    length_axis = 0 if is_packed(p) else 2
     queries, keys = p.query.shape[length_axis], p.key.shape[length_axis]
     if max(queries, keys) >= MAX_ROWS:
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.problems import UNBOUNDED, AttentionProblem, is_packed
 from fastformer.backends.torch_cuda import allows_tf32
 from fastformer.backends.triton.arguments import (
     VECTOR_BYTES,
@@ -77,7 +77,7 @@ class _Call:
 
     def __init__(self, card: Card, problem: AttentionProblem) -> None:
         p = problem
-        self.card, self.packed = card, p.packed
+        self.card, self.packed = card, is_packed(p)
         mask = None if p.mask is None else p.mask.view(torch.uint8)
         mask_view, mask_varies = _score_term(mask, p.key.shape[2])
         bias_view, bias_varies = _score_term(p.bias, p.key.shape[2])
