@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from fastformer import __version__
 from fastformer.cli import (
     bench,
@@ -54,6 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (InputError, FolderError, MissingExtraError, OSError) as error:
         print(f"fastformer {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError as error:
+        advice = "; lower --micro-batch-tokens" if hasattr(args, "micro_batch_tokens") else ""
+        print(f"{error}\nfastformer {args.command}: error: out of memory{advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

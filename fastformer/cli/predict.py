@@ -4,14 +4,12 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 
 from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
 from fastformer.models import folders
 from fastformer.models.bert import BertForSequenceClassification, BertForTokenClassification
 from fastformer.models.bert_checkpoint import Source
-from fastformer.recipes import checkpoints
 from fastformer.recipes.bert import common, prediction
 from fastformer.recipes.bert.conll import read_conll
 from fastformer.recipes.bert.finetuning import TASK
@@ -33,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device, dtype = training_options.device_and_dtype(args)
-    name = checkpoints.newest_model(Path(args.model)) if Path(args.model).is_dir() else args.model
+    name = common.locate(args.model)
     source = Source(name)
     tags_words = _tags_words(source)
     kind = BertForTokenClassification if tags_words else BertForSequenceClassification

@@ -47,22 +47,25 @@ class WordPieces:
 
     @classmethod
     def load(cls, source: Source) -> "WordPieces":
+        settings = source.json("tokenizer_config.json")
+        options = {
+            ours: settings[theirs] for theirs, ours in _OPTIONS.items() if theirs in settings
+        }
         if path := source.find("tokenizer.json"):
             read = require("tokenizers").Tokenizer.from_file
             try:
                 backend = read(str(path))
             except Exception as error:  # the library raises nothing more specific
                 raise FolderError(f"{path} is not a tokenizer: {error}") from None
+            if isinstance(backend.normalizer, require("tokenizers").normalizers.BertNormalizer):
+                for name, value in options.items():  # they win in transformers too
+                    setattr(backend.normalizer, name, value)
             return cls(backend)
         if not (path := source.find("vocab.txt")):
             raise FileNotFoundError(f"{source} has neither tokenizer.json nor vocab.txt")
-        settings = source.json("tokenizer_config.json")
         kind = settings.get("tokenizer_class") or "BertTokenizer"
         if not kind.startswith("BertTokenizer"):
             raise FolderError(f"{source} needs a {kind}, and only BertTokenizer is supported")
-        options = {
-            ours: settings[theirs] for theirs, ours in _OPTIONS.items() if theirs in settings
-        }
         tokens = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
         return cls.of_vocabulary(tokens, **options)
 

@@ -36,7 +36,7 @@ class Updater:
         in_fp16 = settings.dtype == torch.float16
         self.scaler = torch.amp.GradScaler(settings.device.type, enabled=in_fp16)
         if run.processes > 1:
-            self.model = DistributedDataParallel(self.model, broadcast_buffers=False)
+            self.model = DistributedDataParallel(self.model)
 
     def update(self, batch: Sequence[Any], sizes: Sequence[int], step: int, rate: float) -> Tensor:
         """Returns this process's share of the batch's loss."""

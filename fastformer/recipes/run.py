@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from fastformer.recipes.settings import Settings
 from fastformer.recipes.text_files import InputError
 
 METRICS, _LOCK = "metrics.jsonl", ".lock"
+_PATIENCE = timedelta(hours=6)  # the others wait while the first learns a vocabulary or validates
 Shared = TypeVar("Shared")
 
 
@@ -46,7 +48,7 @@ class Run(ExitStack):
         if device.type == "cuda":
             self.enter_context(torch.cuda.device(device))
         if self.processes > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
             self.callback(dist.destroy_process_group)
         torch.manual_seed(self.settings.seed)
         return self

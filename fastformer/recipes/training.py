@@ -65,7 +65,7 @@ class _Loop:
 
     def train(self, interrupt: threading.Event) -> None:
         run, settings, progress = self.run, self.settings, self.progress
-        interrupted = False
+        interrupted = out_of_time = False
         with tqdm(
             initial=progress.step,
             total=self.total_steps,
@@ -82,7 +82,7 @@ class _Loop:
                 bar.set_postfix_str(self._summary(), refresh=False)
                 bar.update()
                 if is_last or progress.step % _LOG_EVERY == 0:
-                    self._log(learning_rate=rate, **self._means())
+                    self._log(learning_rate=rate, **self._means(), **self._loss_scale())
                     self.window.clear()
                 if not is_last and progress.step % settings.validate_every == 0:
                     self._validate()
@@ -94,6 +94,11 @@ class _Loop:
         if interrupted:
             run.say(f"Saved step {progress.step}. Add --resume to the command to continue.")
             raise KeyboardInterrupt
+        if out_of_time and settings.schedule == "linear" and progress.step < self.total_steps:
+            run.say(
+                f"Time ran out at step {progress.step} of {self.total_steps}, before the rate had "
+                "decayed. Add --resume to continue, or set --max-steps to what fits the time."
+            )
 
     def finish(self) -> dict[str, Any]:
         run, settings = self.run, self.settings
@@ -148,6 +153,10 @@ class _Loop:
         loss, tokens, seconds = map(sum, zip(*self.window, strict=True))
         return {"loss": loss / len(self.window), "tokens_per_second": tokens / seconds}
 
+    def _loss_scale(self) -> dict[str, float]:
+        scaler = self.updater.scaler
+        return {"loss_scale": scaler.get_scale()} if scaler.is_enabled() else {}
+
     def _summary(self) -> str:
         means = self._means()
         return "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s".format(**means) if means else ""
@@ -196,14 +205,15 @@ class _Loop:
 
 @contextmanager
 def _catching_interrupts() -> Iterator[threading.Event]:
-    """The first signal sets the event. A second one acts as it would have without this."""
+    """A second Ctrl-C acts as usual. SIGTERM may come twice, from a scheduler and torchrun."""
     event = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
 
     def note(number: int, _: object) -> None:
         event.set()
-        signal.signal(number, usual[number])
+        if number == signal.SIGINT:
+            signal.signal(number, usual[number])
 
     usual: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
     for number in usual:

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from fastformer.cli import main
+from fastformer.models.bert_checkpoint import Source
+from fastformer.models.bert_tokenizer import WordPieces
 from tests.huggingface.models import transformers
 from tests.models.berts import SIZES, VOCABULARY, build, save_with_tokenizer
 
@@ -108,6 +110,8 @@ def test_pairs_with_numbers_as_labels_from_another_classifier(command, tmp_path)
     table = "".join(
         json.dumps({"premise": a, "hypothesis": b, "label": c}) + "\n" for a, b, c in rows
     )
+    config = tmp_path / "classifier/config.json"  # or learning the order would depend on the masks
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_dropout_prob": 0.0}))
     line = "finetune-bert --model classifier --train p.jsonl --out out --max-steps 40"
     status, _, err = command(f"{line} --learning-rate 0.02", p_jsonl=table)
     assert status == 0
@@ -201,3 +205,36 @@ def test_faults_are_named_and_leave_nothing(command, tmp_path, line, text, messa
     assert message in err
     assert not out
     assert not (tmp_path / "out").exists()
+
+
+def test_a_head_keeps_its_labels_or_starts_afresh(command, tmp_path):
+    save_with_tokenizer(
+        build("BertForSequenceClassification", id2label={0: "good", 1: "bad"}), tmp_path / "old"
+    )
+    line = "finetune-bert --model old --max-steps 1 --learning-rate 1e-9"
+    command(f"{line} --train reviews.csv --out same")
+    err = command(f"{line} --train new.csv --out other", new_csv="text,label\ncat,x\ndog,y\n")[2]
+    old, same, other = (
+        load_file(f"{name}/model.safetensors")["classifier.weight"]
+        for name in ("old", "same", "other")
+    )
+    assert json.loads((tmp_path / "same/config.json").read_text())["id2label"]["0"] == "good"
+    torch.testing.assert_close(same, old)
+    assert not torch.allclose(other, old, atol=1e-3)
+    assert "starts afresh" in err
+
+
+def test_an_interrupted_run_serves_as_a_start(command, tmp_path):
+    shutil.copytree("classifier/checkpoints", tmp_path / "partial/checkpoints")
+    assert (
+        command("finetune-bert --model partial --train reviews.csv --max-steps 1 --out x")[0] == 0
+    )
+
+
+def test_the_tokenizer_s_settings_win_as_in_transformers(command, tmp_path):
+    path = tmp_path / "classifier/tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"do_lower_case": False}))
+    theirs = transformers.AutoTokenizer.from_pretrained("classifier")
+    ours = WordPieces.load(Source("classifier"))
+    assert ours.encode(["Good good"]) == [theirs.encode("Good good", add_special_tokens=False)]
+    assert len(set(ours.encode(["Good good"])[0])) == 2

@@ -111,6 +111,16 @@ def test_bad_input_leaves_nothing_behind(run, command, tmp_path, options, status
     assert not (tmp_path / "out").exists()
 
 
+def test_running_out_of_memory_names_the_remedy(run, command, tmp_path, monkeypatch):
+    def exhaust(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("fastformer.models.Transformer.forward", exhaust)
+    status, _, err = run(*command, "--out", str(tmp_path))
+    assert status == 1
+    assert "lower --micro-batch-tokens" in err
+
+
 def test_translate_needs_a_model(run, tmp_path):
     status, _, err = run("translate", str(tmp_path))
     assert status == 1

@@ -42,6 +42,8 @@ def test_formats_and_encodings(file, text, encoding):
         CSV.replace("\n", "\r") + "\n",
         CSV.replace("; ", ";\r"),
         CSV.replace("\nbad", "\ntext,label\nbad"),
+        CSV.replace("\nbad", "\nText, Label\nbad"),
+        "Film reviews, 2024\n" + CSV.replace("text", "opinion"),
         'text\tlabel\n"""Good,"" she said"\t1\nbad; très\t0\n',
         '"text"\t"label"\n"""Good,"" she said"\t"1"\n"bad; très"\t"0"',
     ],
@@ -101,6 +103,32 @@ def test_faults_in_tables(file, text, message):
         rows(file(text))
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('text,label\n"Great,1\nawful,0\nthe 12",0\nfine,1\n', "line 2: a stray quote joins 3"),
+        ('label,text\n1,"Great\n0,the 12"\n0,poor\n', "line 2: a stray quote joins 2"),
+        ("text,label\ngood,1\nlabel,text\n0,bad\n", "line 3: a second header"),
+    ],
+)
+def test_no_row_is_swallowed_or_misread(file, text, message):
+    with pytest.raises(InputError, match=message):
+        rows(file(text))
+
+
+def test_one_column_of_csv_is_quoted_as_csv(tmp_path):
+    (tmp_path / "new.csv").write_text('Films\ntext\n"Good, warm"\n"One\ntwo"\nText\n')
+    found = [texts[0] for texts, _ in rows(tmp_path / "new.csv", (), None, False)]
+    assert found == ["Good, warm", "One\ntwo", "Text"]
+
+
+def test_a_row_is_not_taken_for_the_header(file):
+    path = file("id,body\n1,nice\n2,Review\n3,meh\n")
+    with pytest.raises(InputError, match=r"line 1: .* pass --text-column"):
+        rows(path, (), None, False)
+    assert len(rows(path, ["body"], None, False)) == 3
+
+
 def sentences(path, *columns):
     return [sentence[1:] for sentence in conll.read_conll(path, conll.Columns(*columns))]
 
@@ -152,6 +180,23 @@ def test_faults_in_conll(file, text, message):
 )
 def test_every_scheme_marks_the_same_entities(tags):
     assert conll.entities(tags.split()) == {("a", 0, 1), ("a", 2, 2), ("b-c", 4, 4), ("a", 5, 5)}
+
+
+@pytest.mark.parametrize(
+    "tags",
+    ["B_X I_X I_X O B_X B_X", "X-B X-I X-I O X-B X-B", "B I I O B B", "B-X M-X E-X O S-X S-X"],
+)
+def test_other_spellings_of_tags(tags):
+    assert {entity[1:] for entity in conll.entities(tags.split())} == {(0, 2), (4, 4), (5, 5)}
+
+
+def test_conllu_s_extra_nodes_are_not_words(file):
+    path = file("1-2\tdon't\t_\n1\tdo\tAUX\n2\tn't\tPART\n2.1\tgo\t_\n")
+    assert sentences(path, 1, 2) == [(["do", "n't"], ["AUX", "PART"])]
+
+
+def test_a_no_break_space_is_a_word(file):
+    assert sentences(file("a\tO\n\xa0\tO\n")) == [(["a", "\xa0"], ["O", "O"])]
 
 
 def test_an_entity_counts_only_with_its_kind_its_ends_and_its_sentence():

@@ -83,6 +83,24 @@ def test_an_interrupt_saves_and_resuming_gives_the_same_weights(tmp_path, number
     assert checkpoints.newest_model(tmp_path / "broken") == tmp_path / "broken"
 
 
+def test_a_repeated_sigterm_still_saves(tmp_path):
+    """A scheduler signals every process, and torchrun then passes its own signal on."""
+
+    def terminate():
+        for _ in range(2):
+            assert callable(signal.getsignal(signal.SIGTERM))
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, during={3: terminate})
+    assert max(checkpoints.by_step(tmp_path)) == 3
+
+
+def test_running_out_of_time_before_the_rate_decays_is_reported(tmp_path, capsys):
+    fit(tmp_path, max_minutes=1e-9)
+    assert "Time ran out at step 1 of 16" in capsys.readouterr().err
+
+
 def test_resuming_after_a_crash_logs_no_step_twice(tmp_path):
     fit(tmp_path / "whole", save_every=6)
     with pytest.raises(MemoryError):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastformer.models.bert import Model, Pretrained
 from fastformer.models.bert_checkpoint import Source
 from fastformer.models.bert_tokenizer import WordPieces
+from fastformer.recipes import checkpoints
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import Example, Task
 from fastformer.recipes.text_files import InputError
@@ -25,6 +26,11 @@ class BertTask(Task[Example]):
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.tokenizer.save(folder, self.model.config.max_position_embeddings)
+
+
+def locate(name: str) -> str | Path:
+    """A name on the Hub as it is, and a folder's newest model."""
+    return checkpoints.newest_model(Path(name)) if Path(name).is_dir() else name
 
 
 def load(
@@ -45,7 +51,7 @@ def load(
 
 def start_from(run: Run, kind: type[Model], name: str, **options: Any) -> tuple[Model, WordPieces]:
     """The run's own checkpoint, if it has one."""
-    model, tokenizer, notes = load(kind, run.checkpoint or name, **options)
+    model, tokenizer, notes = load(kind, run.checkpoint or locate(name), **options)
     for note in notes:
         run.say(note)
     return model, tokenizer

@@ -10,6 +10,12 @@ from fastformer.recipes.text_files import InputError, read_lines
 
 OUTSIDE = "O"
 _ENTITY_TAG = re.compile(r"([BIESLU])-(.+)|O", re.IGNORECASE)
+# B-PER, B_PER, PER-B, or B alone where all entities are of one kind.
+_SPELLINGS = (
+    re.compile(r"(?P<part>[BIMESLU])(?:[-_](?P<kind>.+))?"),
+    re.compile(r"(?P<kind>.+)[-_](?P<part>[BIMESLU])"),
+)
+_EXTRA_NODE = re.compile(r"\d+[-.]\d+")  # CoNLL-U's contractions and empty nodes
 _HEADER = re.compile(r"(word|token|form)s?\b.*\b(tag|label|ner|ner_tag)s?", re.IGNORECASE)
 
 
@@ -30,6 +36,10 @@ def read_conll(path: Path | str, columns: Columns) -> list[Sentence]:
     """A word a line, and an empty line between sentences."""
     word_column, tag_column = columns
     blocks = _blocks(path)
+    is_numbered = all(re.match(r"[01]\b", block[0][1][0]) for block in blocks)
+    if is_numbered and word_column:
+        blocks = [[row for row in b if not _EXTRA_NODE.fullmatch(row[1][0])] for b in blocks]
+        blocks = list(filter(None, blocks))
     rows = [row for block in blocks for row in block]
     if not rows:
         raise InputError(f"{path} has no sentences")
@@ -41,7 +51,7 @@ def read_conll(path: Path | str, columns: Columns) -> list[Sentence]:
                 f"{path}, line {line}: expected {max(width, needed)} columns, separated by tabs "
                 f"or spaces, and found {len(cells)}"
             )
-    if word_column is None and width > 2 and all(re.match(r"[01]\b", b[0][1][0]) for b in blocks):
+    if word_column is None and width > 2 and is_numbered:
         raise InputError(
             f"{path}, line {rows[0][0]}: the first column numbers the words; "
             "give the columns' numbers with --text-column and --label-column"
@@ -61,7 +71,8 @@ def _blocks(path: Path | str) -> list[list[tuple[int, list[str]]]]:
     """The lines of each sentence, by number and as cells."""
     blocks: list[list[tuple[int, list[str]]]] = [[]]
     for number, line in enumerate(read_lines(path), 1):
-        cells = [cell.strip(" ") for cell in line.split("\t" if "\t" in line.strip() else " ")]
+        separator = "\t" if "\t" in line.strip(" \t") else " "
+        cells = [cell.strip(" ") for cell in line.split(separator)]
         cells = [cell.strip("\t") for cell in cells if cell.strip("\t")]
         is_first = not blocks[0]
         if not line.strip() or cells[0] == "-DOCSTART-":
@@ -92,20 +103,22 @@ def _tags(path: Path | str, tags: dict[int, str]) -> dict[int, str]:
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """The kind, first word and last word of each, from IO, IOB1, IOB2, BIOES or BILOU tags.
+    """The kind, first word and last word of each, from IO, IOB1, IOB2, BIOES, BMES or BILOU tags.
 
     As in the CoNLL shared tasks, an I- tag that continues nothing begins an entity.
     """
     found: list[tuple[str, int, int]] = []
     open_kind = None
     for index, tag in enumerate(tags):
-        match = _ENTITY_TAG.fullmatch(tag)
-        prefix, kind = match.groups() if match else ("I", tag)
-        if kind and kind == open_kind and prefix in "IEL":
+        match = next(filter(None, (spelling.fullmatch(tag) for spelling in _SPELLINGS)), None)
+        part, kind = (match["part"], match["kind"] or "entity") if match else ("I", tag)
+        if kind == OUTSIDE:
+            part = OUTSIDE
+        elif kind == open_kind and part in "IMEL":
             found[-1] = (kind, found[-1][1], index)
-        elif kind:
+        else:
             found.append((kind, index, index))
-        open_kind = kind if prefix in ("B", "I") else None
+        open_kind = kind if part in "BIM" else None
     return set(found)
 
 

@@ -15,6 +15,7 @@ from fastformer.models.bert import (
     BertForTokenClassification,
     Pretrained,
 )
+from fastformer.models.bert_checkpoint import Source
 from fastformer.models.bert_tokenizer import Row, padded
 from fastformer.recipes.bert import common, conll, prediction
 from fastformer.recipes.bert.tables import Columns, Record, read_table
@@ -45,6 +46,9 @@ class Finetuning(common.BertTask[Labelled]):
     ) -> None:
         run.depends_on(asdict(recipe) | {"data": data})
         self.seed, self.batch_size = run.settings.seed, recipe.batch_size
+        names = Source(run.checkpoint or common.locate(recipe.model)).config().id2label
+        known = [names[index] for index in range(len(names))]
+        labels = known if sorted(known) == sorted(labels) else labels  # a head keeps its order
         self.model, self.tokenizer = common.start_from(
             run,
             kind,
@@ -53,6 +57,9 @@ class Finetuning(common.BertTask[Labelled]):
             problem_type=None,
             ignore_mismatched_sizes=True,  # the start may be a classifier of other labels
         )
+        if known != labels and len(known) == len(labels) and known[0] != "LABEL_0":
+            self.model._initialize(self.model.get_submodule("classifier"))
+            run.say(f"{recipe.model} has other labels, so the classifier starts afresh")
         run.say(f"{len(labels)} labels: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}")
 
     def batches(self, epoch: int) -> list[list[Labelled]]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,9 +138,17 @@ def _delimited_rows(path: Path | str, lines: list[str], columns: Columns) -> Ite
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
     body = list(enumerate(lines, 1))[start - 1 :]
     rows = _tabbed(path, body, width) if delimiter == "\t" else _quoted(path, body, delimiter)
-    for line, cells in islice(rows, 1, None):
-        if _is_empty(cells) or cells == header:  # files joined end to end repeat their header
+    rows, names = list(rows)[1:], _names(header)
+    if columns.labelled:
+        _check_no_rows_are_quoted(path, lines, rows, delimiter, width, wanted[-1])
+    for line, cells in rows:
+        is_header = width > 1 and sorted(_names(cells)) == sorted(names)
+        if _is_empty(cells) or (is_header and _names(cells) == names):  # as in joined files
             continue
+        if is_header:
+            raise InputError(
+                f"{path}, line {line}: a second header, with its columns in another order"
+            )
         if not _fits(cells, width):
             advice = f"; text that holds {delimiter!r} needs quotes" if len(cells) > width else ""
             raise InputError(
@@ -154,23 +162,56 @@ def _find_header(
 ) -> tuple[int, str, list[str], list[int]]:
     """The line that names the columns: its number, delimiter and cells, and the columns wanted."""
     csv.field_size_limit(2**31 - 1)
+    delimiters = ",;\t" if ".csv" in Path(str(path).lower()).suffixes else "\t;,"  # for a tie
     candidates = []
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(" \t,;"))
     for number, line in islice(filled, _HEADER_WITHIN):
-        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in "\t;,"}
+        splits = {
+            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters
+        }
         delimiter = max(splits, key=lambda d: len(splits[d]))
         candidates.append((number, delimiter, splits[delimiter]))
     if not candidates:
         raise InputError(f"{path} has no rows")
-    candidates.sort(key=lambda c: sum(map(bool, c[2])) < 2)  # a lone cell is likelier a title
-    for number, delimiter, header in candidates:
+    ranked = sorted(candidates, key=lambda c: len(_names(c[2])) < 2)  # a lone cell may be a title
+    for guess, (number, delimiter, header) in product((False, True), ranked):
+        if guess and number != ranked[0][0] and "label" not in _names(header):
+            continue  # "first,class" is likelier a row
         with suppress(LookupError):
-            return number, delimiter, header, columns.find(header, guess=False)
-    number, delimiter, header = candidates[0]
+            wanted = columns.find(header, guess)
+            above = [cells for line, _, cells in candidates if number - 2 <= line < number]
+            if columns.texts or columns.labelled or not _may_be_data(header, above):
+                return number, delimiter, header, wanted
+    number, _, header = ranked[0]
     try:
-        return number, delimiter, header, columns.find(header)
+        columns.find(header)
     except LookupError as error:
         raise InputError(f"{path}, line {number}: expected a header, and found {error}") from None
+    raise InputError(f"{path}, line {number}: this may be the header or a row; pass --text-column")
+
+
+def _may_be_data(header: list[str], above: list[list[str]]) -> bool:
+    """One familiar name, right under lines of its own shape, may be a text such as "Review"."""
+    names = _names(header)
+    familiar = {"label", *_TEXTS, *_LABELS, *_IDS, *chain.from_iterable(_PAIRS)}
+    alike = sum(len(_names(cells)) == len(names) for cells in above)
+    return len(familiar.intersection(names)) < 2 and alike > (len(names) == 1)
+
+
+def _check_no_rows_are_quoted(
+    path: Path | str, lines: list[str], rows: list[Cells], delimiter: str, width: int, label: int
+) -> None:
+    """Two stray quotes make one valid field of all the rows between them."""
+    labels = {cells[label].strip() for _, cells in rows if len(cells) > label}
+    place = -1 if label == width - 1 else label
+    for line, cells in rows:
+        if breaks := sum(cell.count("\n") for cell in cells):
+            parts = (text.split(delimiter) for text in lines[line - 1 : line + breaks])
+            if all(len(part) >= width and part[place].strip() in labels for part in parts):
+                raise InputError(
+                    f"{path}, line {line}: a stray quote joins {breaks + 1} lines that each look "
+                    'like a row; enclose the field in quotes and write each quote within it as ""'
+                )
 
 
 def _tabbed(path: Path | str, lines: list[tuple[int, str]], width: int) -> Iterable[Cells]:
@@ -203,6 +244,10 @@ def _quoted(path: Path | str, lines: list[tuple[int, str]], delimiter: str) -> I
     except csv.Error as error:
         advice = 'enclose the field in quotes and write each quote within it as ""'
         raise InputError(f"{path}, line {start}: a stray quote ({error}); {advice}") from None
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells if cell.strip()]
 
 
 def _is_empty(cells: list[str]) -> bool:
