@@ -33,7 +33,7 @@ _TINY = replace(
     _PAPER,
     learning_rate=0.004,
     warmup_steps=800,
-    max_steps=6000,
+    max_steps=5000,
     save_every=100,
     validate_every=500,
     average=10,
