@@ -34,8 +34,12 @@ FF_INLINE Vec load_floats(const BFloat16* source) {
 }
 
 FF_INLINE void store_floats(BFloat16* target, Vec v) {
+#if defined(__AVX512BF16__) && FF_X86_BITS == 512
+  store(target, _mm512_cvtneps_pbh(v));
+#else
   const BitVec bits = BitVec(v), to_nearest_even = bits + 0x7fffu + ((bits >> 16) & 1u);
   store(target, narrow((v == v ? to_nearest_even : bits | 0x400000u) >> 16));
+#endif
 }
 
 FF_INLINE Vec load_floats(const Float16* source) {

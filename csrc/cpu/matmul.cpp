@@ -1,4 +1,4 @@
-// A large matrix product with fp32 arithmetic, in any of the three dtypes and any orientation.
+// A large matrix product with fp32 sums, in any of the three dtypes and any orientation.
 //
 // A task is a rectangle of the output. For each slab of the summed axis it packs blocks of B that
 // fit the second-level cache. Six rows of A at a time run across the block while the next six are
@@ -13,7 +13,7 @@
 namespace ff::FF_ISA {
 namespace {
 
-constexpr Index kSlabDepth = 384;
+constexpr Index kSlabDepth = 384;  // in words
 constexpr Index kSlabStride = padded_stride(kSlabDepth);
 constexpr Index kPackedColumns = kLanes == 16 ? 256 : 128;  // of B: half of a typical L2
 constexpr Index kMostTaskRows = 1056, kMostTaskColumns = 2048;
@@ -30,33 +30,41 @@ struct Panels {
   }
 };
 
-// Contiguous rows of floats, a cache line from each of eight rows in turn. One row of a block is
+// Contiguous rows, a cache line of words from each of eight rows in turn. One row of a block is
 // too short to keep enough misses in flight, and is scattered over all the panels.
+template <class Math>
 void pack_lines(Matrix source, Index rows, Index columns, Panels target) {
-  const float* floats = reinterpret_cast<float*>(source.data);
-  for (Index first = 0; first < rows; first += 8) {
-    for (Index column = 0; column < columns; column += kLineFloats) {
-      for (Index row = first; row < std::min(first + 8, rows); ++row) {
-        unroll<kLineFloats / kLanes>([&](auto i) FF_LAMBDA {
-          const Index at = column + i * kLanes;
-          store(target(row, at), load(floats + row * source.row_stride + at));
-        });
+  with_words<Math, Sum::kOverRows>(source, rows, columns, [&](const auto reader) FF_LAMBDA {
+    const Index plain = reader.plain_rows();
+    for (Index first = 0; first < plain; first += 8) {
+      for (Index column = 0; column < columns; column += kLineFloats) {
+        for (Index row = first; row < std::min(first + 8, plain); ++row) {
+          unroll<kLineFloats / kLanes>([&](auto i) FF_LAMBDA {
+            const Index at = column + i * kLanes;
+            store(target(row, at), reader.template words<true>(row, at));
+          });
+        }
       }
     }
-  }
+    if (plain == reader.word_rows()) return;
+    for (Index column = 0; column < columns; column += kLanes) {
+      store(target(plain, column), reader.template words<false>(plain, column));
+    }
+  });
 }
 
 // Packs [rows, columns] along whichever axis is contiguous in memory.
-template <class Target>
+template <class Math, Sum Axis, class Target>
 void pack_either_way(Matrix source, Index rows, Index columns, Target target) {
+  constexpr Sum kOther = Axis == Sum::kOverRows ? Sum::kOverColumns : Sum::kOverRows;
   if (source.row_stride == 1 && source.column_stride != 1) {
-    pack_transposed<FloatMath, Sum::kOverRows>(source.transposed(), columns, rows, target);
+    pack_transposed<Math, kOther>(source.transposed(), columns, rows, target);
   } else {
-    pack<FloatMath, Sum::kOverRows>(source, rows, columns, target);
+    pack<Math, Axis>(source, rows, columns, target);
   }
 }
 
-// C = addend + A·B. The addend is C itself, or one row for all: the bias, or zeros.
+// C = addend + A·B. The addend is the sum so far, or one row for all: the bias, or zeros.
 struct AddTo {
   float* c;
   Index stride;
@@ -73,25 +81,34 @@ struct AddTo {
 };
 
 // Each block of sums also fetches two of the six rows at `next`.
-template <int Rows>
+template <class Math, int Rows>
 __attribute__((noinline)) void multiply_across(RowMajor a, const Matrix& next, Panels b,
-                                               Index columns, Index depth, AddTo finish) {
+                                               Index columns, Index words, AddTo finish) {
   for (Index column = 0; column < columns; column += kBlockColumns) {
     const AddTo block = finish.from(0, column);
     unroll<Rows * ceil_div(kBlockColumns, kLineFloats)>([&](auto i) FF_LAMBDA {
-      __builtin_prefetch(block.c + i % Rows * block.stride + i / Rows * kLineFloats, 1);
+      const Index row = i % Rows, line = i / Rows * kLineFloats;
+      __builtin_prefetch(block.c + row * block.stride + line, 1);
+      __builtin_prefetch(block.addend + row * block.addend_stride + line);
     });
     const Index pair = 2 * (column / kBlockColumns) % kBlockRows;
-    multiply_block<FloatMath, Rows, kBlockVectors>(
-        {a.words, a.stride, 1}, {b(0, column), kBlockColumns}, depth, 0, 0, block,
-        next.from(pair).data, next.from(pair + 1).data);
+    multiply_block<Math, Rows, kBlockVectors>({a.words, a.stride, 1}, {b(0, column), kBlockColumns},
+                                              words, 0, 0, block, next.from(pair).data,
+                                              next.from(pair + 1).data);
   }
 }
 
 bool has_contiguous_rows(const Tensor& t) { return t.stride[1] == 1; }
 
-// Rows that lie a multiple of 4 KB apart compete for the same sets of the first-level cache.
-bool is_usable_in_place(Matrix a) { return a.dtype == DType::kFloat32 && a.row_stride % 1024; }
+// The rows must consist of whole words. Those that lie a multiple of 4 KB apart compete for the
+// same sets of the first-level cache.
+template <class Math>
+bool is_usable_in_place(Matrix a, Index depth) {
+  const Index bytes_apart = a.row_stride * size_of(a.dtype);
+  return size_of(a.dtype) * Math::kDepth == sizeof(float) && depth % Math::kDepth == 0 &&
+         (reinterpret_cast<std::uintptr_t>(a.data) | bytes_apart) % sizeof(float) == 0 &&
+         bytes_apart % 4096;
+}
 
 struct Rectangle {
   Index row, rows, column, columns;
@@ -166,18 +183,20 @@ class Tasks {
   std::vector<Rectangle> list_;
 };
 
+template <class Math>
 class Worker {
  public:
   Worker(const MatmulProblem& p, const Tensor& out, Rectangle largest)
       : p_(p),
         out_(out),
+        slabs_(ceil_div(p.a.size[1], kSlabDepth * Math::kDepth)),
         // Sums are formed in the output itself where whole blocks of floats fit it.
         direct_(out.dtype == DType::kFloat32),
         sums_stride_(padded_stride(direct_ ? kBlockColumns : largest.columns)),
         a_(has_contiguous_rows(p.a) ? 0 : round_up(largest.rows, kLanes) * kSlabStride),
         b_(kPackedColumns / kBlockColumns * Panels::kFloats),
         bias_(largest.columns),
-        sums_(!direct_ || out.size[1] % kBlockColumns ? largest.rows * sums_stride_ : 0) {}
+        sums_(needs_sums() ? largest.rows * sums_stride_ : 0) {}
 
   void run(Rectangle task) {
     const Index row = task.row, rows = task.rows, column = task.column, columns = task.columns;
@@ -191,73 +210,100 @@ class Worker {
                                       {sums_, sums_stride_});
     }
 
-    const Index total_depth = p_.a.size[1], slabs = ceil_div(total_depth, kSlabDepth);
-    const Index slab_depth = round_up(ceil_div(total_depth, slabs), kLanes);
+    const Index total_depth = p_.a.size[1];
+    const Index slab_depth = round_up(ceil_div(total_depth, slabs_), kLanes * Math::kDepth);
     for (Index k = 0; k < total_depth; k += slab_depth) {
       const Index depth = std::min(slab_depth, total_depth - k);
+      const bool starts = k == 0 && !p_.accumulate, ends = k + depth == total_depth;
       Matrix a = Matrix(p_.a).from(row, k);
-      if (a_) pack_either_way(a, rows, depth, RowMajor{a_, kSlabStride}), a = {a_, kSlabStride};
-      const auto across = [&](Index first, Index end, float* c, Index stride) {
-        const bool starts = k == 0 && !p_.accumulate;
-        const AddTo finish = {c, stride, starts ? bias_ + first : c, starts ? 0 : stride};
+      if (a_) {
+        pack_either_way<Math, Sum::kOverColumns>(a, rows, depth, RowMajor{a_, kSlabStride});
+        a = {a_, kSlabStride};
+      }
+      const auto across = [&](Index first, Index end, RowMajor sums, Matrix result) {
         for (Index j = first; j < end; j += kPackedColumns) {
-          multiply_slab(a, Matrix(p_.b).from(k, column + j), rows,
-                        std::min(kPackedColumns, end - j), depth, finish.from(0, j - first));
+          const Index width = std::min(kPackedColumns, end - j);
+          float* const c = sums.words ? sums(0, j - first) : nullptr;
+          pack_panels(Matrix(p_.b).from(k, column + j), depth, width);
+          multiply_slab(a, rows, width, depth,
+                        {c, sums.stride, starts ? bias_ + j : c, starts ? 0 : sums.stride},
+                        result.from(0, j));
         }
       };
-      across(0, direct, reinterpret_cast<float*>(out.data), out.row_stride);
-      across(direct, columns, sums_, sums_stride_);
-    }
-    if (direct < columns) {
-      write_rows(sums_, sums_stride_, rows, columns - direct, 1, out.from(0, direct));
+      across(0, direct, {reinterpret_cast<float*>(out.data), out.row_stride}, {});
+      across(direct, columns, {sums_, sums_stride_}, ends ? out : Matrix());
     }
   }
 
  private:
-  void multiply_slab(Matrix a, Matrix b, Index rows, Index columns, Index depth, AddTo finish) {
+  bool needs_sums() const {
+    return (slabs_ > 1 || p_.accumulate) && (!direct_ || p_.b.size[1] % kBlockColumns);
+  }
+
+  void pack_panels(Matrix b, Index depth, Index columns) {
     const Panels panels = {b_};
     if (columns % kBlockColumns) {
       zero(panels(0, columns - columns % kBlockColumns), Panels::kFloats);
     }
-    if (b.dtype == DType::kFloat32 && b.column_stride == 1 && columns % kLineFloats == 0) {
-      pack_lines(b, depth, columns, panels);
+    if (b.column_stride == 1 && columns % kLineFloats == 0) {
+      pack_lines<Math>(b, depth, columns, panels);
     } else {
-      pack_either_way(b, depth, columns, panels);
-    }
-    constexpr decltype(&multiply_across<1>) kByRows[] = {multiply_across<1>, multiply_across<2>,
-                                                         multiply_across<3>, multiply_across<4>,
-                                                         multiply_across<5>, multiply_across<6>};
-    static_assert(kBlockRows == 6);
-    for (Index row = 0; row < rows; row += kBlockRows) {
-      const Index count = std::min<Index>(kBlockRows, rows - row);
-      RowMajor left = {reinterpret_cast<float*>(a.from(row).data), a.row_stride};
-      if (!is_usable_in_place(a)) {
-        left = {copied_rows_, kSlabStride};
-        pack<FloatMath, Sum::kOverRows>(a.from(row), count, depth, left);
-      }
-      const Matrix next = a.from(row + 2 * kBlockRows <= rows ? row + kBlockRows : 0);
-      kByRows[count - 1](left, next, panels, columns, depth, finish.from(row, 0));
+      pack_either_way<Math, Sum::kOverRows>(b, depth, columns, panels);
     }
   }
 
+  // With a `result`, the sums are final. They go there instead, by way of a strip in the cache.
+  void multiply_slab(Matrix a, Index rows, Index columns, Index depth, AddTo sums, Matrix result) {
+    constexpr decltype(&multiply_across<Math, 1>) kByRows[] = {
+        multiply_across<Math, 1>, multiply_across<Math, 2>, multiply_across<Math, 3>,
+        multiply_across<Math, 4>, multiply_across<Math, 5>, multiply_across<Math, 6>};
+    static_assert(kBlockRows == 6);
+    const bool in_place = a_ || is_usable_in_place<Math>(a, depth);
+    for (Index row = 0; row < rows; row += kBlockRows) {
+      const Index count = std::min<Index>(kBlockRows, rows - row);
+      RowMajor left = {copied_rows_, kSlabStride};
+      if (in_place) {
+        left = {reinterpret_cast<float*>(a.from(row).data),
+                a.row_stride * size_of(a.dtype) / Index{sizeof(float)}};
+      } else {
+        pack<Math, Sum::kOverColumns>(a.from(row), count, depth, left);
+      }
+      const AddTo finish = result
+                               ? AddTo{strip_, kStripStride, sums.addend + row * sums.addend_stride,
+                                       sums.addend_stride}
+                               : sums.from(row, 0);
+      const Matrix next = a.from(row + 2 * kBlockRows <= rows ? row + kBlockRows : 0);
+      kByRows[count - 1](left, next, {b_}, columns, ceil_div(depth, Math::kDepth), finish);
+      if (result) write_rows(strip_, kStripStride, count, columns, 1, result.from(row));
+    }
+  }
+
+  static constexpr Index kStripStride = padded_stride(kPackedColumns);
+
   const MatmulProblem& p_;
   const Matrix out_;
+  const Index slabs_;
   const bool direct_;
   const Index sums_stride_;
   Buffer<> a_, b_, bias_, sums_;
-  alignas(kCacheLine) float copied_rows_[kBlockRows * kSlabStride];
+  alignas(kCacheLine) float copied_rows_[kBlockRows * kSlabStride],
+      strip_[kBlockRows * kStripStride];
 };
 
 }  // namespace
 
-// No size may be zero.
+// No size may be zero. If A is bf16 and the CPU multiplies pairs, B is rounded to bf16 too.
 void matmul(const MatmulProblem& p, const Tensor& out, int threads) {
   const Index rows = out.size[0], columns = out.size[1];
   threads = threads_for(double(rows + kLanes) * columns * p.a.size[1], threads);
   const Rectangle cell = choose_grid(rows, columns, threads);
   const Tasks tasks(p, cell, threads);
-  run_tasks(tasks.count(), threads, [&] {
-    return [&, worker = Worker(p, out, cell)](Index task) mutable { worker.run(tasks[task]); };
+  with_math(p.a.dtype, [&](auto math) {
+    run_tasks(tasks.count(), threads, [&] {
+      return [&, worker = Worker<decltype(math)>(p, out, cell)](Index task) mutable {
+        worker.run(tasks[task]);
+      };
+    });
   });
 }
 

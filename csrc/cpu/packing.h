@@ -32,31 +32,20 @@ struct WordReader {
   }
 
   template <bool Plain>
-  FF_INLINE BitVec bfloat16s(Index row, Index column) const {
-    const Vec v = floats<Plain>(row, column);
-    return BitVec(std::is_same_v<T, BFloat16> ? v : Math::round(v));
-  }
-
-  template <bool Plain>
   FF_INLINE Vec words(Index row, Index column) const {
     if constexpr (Math::kDepth == 1) {
       return floats<Plain>(row, column);
-    } else if constexpr (Axis == Sum::kOverRows) {
-      return Vec(bfloat16s<Plain>(2 * row, column) >> 16 | bfloat16s<Plain>(2 * row + 1, column));
     } else if constexpr (Plain && std::is_same_v<T, BFloat16>) {
-      return load(data + row * row_stride + 2 * column);
+      if (Axis == Sum::kOverColumns) return load(data + row * row_stride + 2 * column);
+      const T* first = data + 2 * row * row_stride + column;
+      return Vec(widen(load<HalfVec>(first)) | BitVec(load_floats(first + row_stride)));
+    } else if constexpr (Axis == Sum::kOverRows) {
+      return Math::interleave(
+          Math::join(floats<Plain>(2 * row, column), floats<Plain>(2 * row + 1, column)));
     } else {
-      const Vec low = Vec(bfloat16s<Plain>(row, 2 * column));
-      const Vec high = Vec(bfloat16s<Plain>(row, 2 * column + kLanes));
-      return Vec(BitVec(shuffle<EverySecond<0>>(low, high)) >> 16 |
-                 BitVec(shuffle<EverySecond<1>>(low, high)));
+      return Math::join(floats<Plain>(row, 2 * column), floats<Plain>(row, 2 * column + kLanes));
     }
   }
-
-  template <int First>
-  struct EverySecond {
-    static constexpr int at(int l) { return 2 * l + First; }
-  };
 };
 
 template <class Math, Sum Axis, class Body>

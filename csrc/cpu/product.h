@@ -31,6 +31,34 @@ struct PairMath {
   static FF_INLINE Vec round(Vec v) {
     return Vec((v == v ? BitVec(v) + 0x8000u : BitVec(v)) & 0xffff0000u);
   }
+
+  // Rounds to words that hold the elements of `first` and then those of `second`.
+  static FF_INLINE Vec join(Vec first, Vec second) {
+#if FF_X86_BITS == 512
+    return Vec(_mm512_cvtne2ps_pbh(second, first));
+#else
+    BFloat16 elements[2 * kLanes];
+    store_floats(elements, first), store_floats(elements + kLanes, second);
+    return load(elements);
+#endif
+  }
+
+  // From words that hold one vector after another to words that hold a lane of each.
+  static FF_INLINE Vec interleave(Vec joined) { return interleave(joined, Elements{}); }
+
+ private:
+  using Elements = std::make_integer_sequence<int, 2 * kLanes>;
+  using ElementVec = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+
+  template <int... E>
+  static FF_INLINE Vec interleave(Vec joined, std::integer_sequence<int, E...>) {
+    const ElementVec v = ElementVec(joined);
+#if defined(__clang__)
+    return Vec(__builtin_shufflevector(v, v, (E / 2 + E % 2 * kLanes)...));
+#else
+    return Vec(__builtin_shuffle(v, ElementVec{(E / 2 + E % 2 * kLanes)...}));
+#endif
+  }
 };
 using BFloat16Math = PairMath;
 #else

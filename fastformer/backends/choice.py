@@ -119,5 +119,10 @@ def choose(
     return "sdpa" if torch_can_run else "reference", reason
 
 
+def cpu_rounds_weights(named: str) -> bool:
+    return named in ("auto", "cpu") and kernels("cpu").rounds_weights
+
+
 # What torch.compiler.assume_constant_result does, without the second that importing dynamo takes.
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+cpu_rounds_weights._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -52,6 +52,8 @@ class CpuBackend(Backend):
                 + ", ".join(self._builds)
             )
         self._name, self._kernels = name, self._builds[name]
+        # Not on Intel's processors, where torch may have AMX.
+        self.rounds_weights = name == "avx512_bf16" and self._extension.is_amd()
 
     def refusal(self, request: Request) -> str | None:
         if request.device.type != "cpu":
@@ -98,8 +100,8 @@ class CpuBackend(Backend):
         accumulate: bool = False,
     ) -> None:
         if not (self._builds and a.numel() and b.numel()):
-            super().matmul(a, b, out, bias, accumulate)
-        elif self._own_product_is_faster(a, out):
+            super().matmul(a, b.to(a.dtype), out, bias, accumulate)
+        elif self._own_product_is_faster(a, b, out):
             self._kernels.matmul(a, b, out, bias, accumulate)
         else:
             self._extension.advise_huge_pages(out)
@@ -108,18 +110,20 @@ class CpuBackend(Backend):
             else:
                 super().matmul(a, b, out, bias, accumulate)
 
-    def _own_product_is_faster(self, a: Tensor, out: Tensor) -> bool:
+    def _own_product_is_faster(self, a: Tensor, b: Tensor, out: Tensor) -> bool:
         if a.dtype == torch.float32:  # MKL is at its best only on Intel's processors
             wide = self._name != "portable"
             return wide and out.shape[0] >= _FEWEST_OWN_ROWS and self._extension.is_amd()
-        if a.dtype == torch.float16 and out.dtype == torch.float32:
+        if a.dtype != b.dtype or (a.dtype == torch.float16 and out.dtype == torch.float32):
             return True
+        if a.dtype == torch.bfloat16 and self.rounds_weights:
+            return out.shape[0] >= _FEWEST_OWN_ROWS
         return not _has_half_products(a.dtype)
 
     def fma_peak(self, dtype: torch.dtype) -> float:
         """The operations a second that torch's threads reach on registers alone."""
         rates = []
-        for _ in range(5):
+        for _ in range(3):
             start = time.perf_counter()
             operations = self._kernels.spin_multiply_adds(dtype, 5_000_000)
             rates.append(operations / (time.perf_counter() - start))

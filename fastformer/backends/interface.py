@@ -32,6 +32,9 @@ class Request(NamedTuple):
 class Backend(ABC):
     """A set of kernels. Arithmetic is fp32 or better, and inputs are never written to."""
 
+    # Whether `matmul` takes an fp32 `b` beside a bf16 `a`, and rounds it on the way at no cost.
+    rounds_weights = False
+
     @abstractmethod
     def refusal(self, request: Request) -> str | None:
         """Why these kernels cannot run the call, or None if they can."""
@@ -132,8 +135,8 @@ class Backend(ABC):
     ) -> None:
         """out = a @ b, plus `bias` or, to accumulate, plus `out`.
 
-        `a`, `b` and `bias` share a dtype. `out` is contiguous, and has that dtype or, without a
-        bias, fp32.
+        `a`, `b` and `bias` share a dtype, but see `rounds_weights`. `out` is contiguous, and has
+        that dtype or, without a bias, fp32.
         """
         if out.dtype != a.dtype:
             if a.is_cuda and _cublas_can_widen(a):

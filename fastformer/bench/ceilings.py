@@ -21,6 +21,9 @@ class Ceiling:
 def ceiling(workload: Workload, device: torch.device) -> Ceiling:
     if workload.bytes_moved:
         return _copy_bandwidth(workload.bytes_moved, device)
+    if device.type == "cpu" and machine.cpu_kernels().instruction_sets:  # the extension loaded
+        peak = machine.cpu_kernels().fma_peak(workload.dtype)
+        return Ceiling("measured FMA peak", peak, "FLOP/s")
     return _arithmetic_peak(workload.dtype, device)
 
 
@@ -35,9 +38,7 @@ def _copy_bandwidth(bytes_moved: int, device: torch.device) -> Ceiling:
 @cache
 def _arithmetic_peak(dtype: torch.dtype, device: torch.device) -> Ceiling:
     if device.type == "cpu":
-        if not machine.cpu_kernels().instruction_sets:  # the extension did not load
-            return _product_rate(1024, dtype, device)
-        return Ceiling("measured FMA peak", machine.cpu_kernels().fma_peak(dtype), "FLOP/s")
+        return _product_rate(1024, dtype, device)
     card = torch.cuda.get_device_properties(device)
     kilohertz = getattr(card, "clock_rate", 0)  # older torch does not tell
     if dtype == torch.float32 and kilohertz and torch.version.cuda:

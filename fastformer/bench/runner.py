@@ -2,8 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Literal
 
@@ -103,6 +103,17 @@ def _measure(
             speedup=median(times) / median(samples[OURS]),
             per_second=contenders[name].items / median(times) if workload.unit else None,
         )
+
+
+def share_highest_peaks(results: Sequence[Result]) -> None:
+    """Holds each dtype's rows to the highest peak of the run: a busy moment measures a low one."""
+    rows = [(r, r.ceiling) for r in results if r.ceiling and r.ceiling.unit == "FLOP/s"]
+    for result, own in rows:
+        peaks = (peak for other, peak in rows if other.label.dtype == result.label.dtype)
+        result.ceiling = highest = max(peaks, key=lambda peak: peak.rate)
+        for name, measured in result.measurements.items():
+            share = measured.share_of_ceiling * own.rate / highest.rate
+            result.measurements[name] = replace(measured, share_of_ceiling=share)
 
 
 def warmed_up(workload: Workload, name: str, device: torch.device) -> Contender:

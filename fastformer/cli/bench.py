@@ -92,6 +92,7 @@ def _time(args: argparse.Namespace) -> Report | None:
     results = options.run_plan(
         plan, args.backend, device, lambda w: runner.benchmark(w, device, seconds, args.without)
     )
+    runner.share_highest_peaks(results)
     return machine.describe(device) | bench_data.origins(args, plan), results
 
 

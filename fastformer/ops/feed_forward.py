@@ -10,6 +10,7 @@ from fastformer.backends.interface import Request
 from fastformer.backends.problems import ACTIVATIONS, ActivationProblem
 from fastformer.ops import arguments
 from fastformer.ops.arguments import as_rows, autocast, contiguous
+from fastformer.ops.linear import needs_no_cast
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
 
@@ -29,9 +30,11 @@ def feed_forward(
     """
     arguments.check_tensors({"x": x, "w1": w1, "w2": w2}, {"b1": b1, "b2": b2})
     dtype = arguments.autocast_dtype(x.device)
-    x, w1, w2 = autocast(x, dtype), autocast(w1, dtype), autocast(w2, dtype)
-    b1, b2 = autocast(b1, dtype), autocast(b2, dtype)
-    arguments.check_same_dtype("x", x, w1=w1, b1=b1, w2=w2, b2=b2)
+    x, b1, b2 = autocast(x, dtype), autocast(b1, dtype), autocast(b2, dtype)
+    if not (needs_no_cast(w1, x, dtype) and needs_no_cast(w2, x, dtype)):
+        w1, w2 = autocast(w1, dtype), autocast(w2, dtype)
+        arguments.check_same_dtype("x", x, w1=w1, w2=w2)
+    arguments.check_same_dtype("x", x, b1=b1, b2=b2)
     if x.dim() == 0:
         raise ValueError("x must be [..., width], not a scalar")
     for name, weight, width in (("w1", w1, x.shape[-1:]), ("w2", w2, w1.shape[:1])):
@@ -104,8 +107,8 @@ def _allocate_gradients(
     x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *args: Any
 ) -> Outputs:
     shapes = (x.shape, w1.shape, w1.shape[:1], w2.shape, w2.shape[:1])
-    pairs = zip(shapes, args[-1], strict=True)
-    return tuple(x.new_empty(*shape) if needed else None for shape, needed in pairs)
+    wanted = zip((x, w1, x, w2, x), shapes, args[-1], strict=True)  # the weights may be wider
+    return tuple(like.new_empty(*shape) if needed else None for like, shape, needed in wanted)
 
 
 def _fill_gradients(

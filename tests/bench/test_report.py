@@ -34,6 +34,16 @@ def test_figures_follow_from_the_samples(results):
     assert (summary.sizes, summary.worst) == (2, 0.5)
 
 
+def test_rows_of_a_dtype_share_the_highest_peak_measured(results):
+    copy = replace(results[0], ceiling=Ceiling("copy", 1e30, "B/s"))
+    half = replace(results[0], label=replace(results[0].label, dtype="bf16"), measurements={})
+    half.ceiling = Ceiling("peak", 1e30, "FLOP/s")
+    results[1].ceiling = Ceiling("peak", 4 * LARGE.flops, "FLOP/s")
+    runner.share_highest_peaks([*results, copy, half])
+    assert results[0].ceiling == results[1].ceiling == Ceiling("peak", 4 * LARGE.flops, "FLOP/s")
+    assert [r.measurements[OURS].share_of_ceiling for r in results] == [1 / 32, 1 / 2]
+
+
 def test_a_loss_is_shown(results):
     text = tables.benchmark_text(FACTS, results)
     assert f"fastformer is SLOWER:\n- {LARGE.name}: 0.50× sdpa\n" in text

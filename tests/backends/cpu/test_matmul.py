@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+import fastformer as ff
 from fastformer.backends.cpu import BACKEND
+from fastformer.ops.linear import linear
 
 pytestmark = pytest.mark.core
 
@@ -41,15 +43,56 @@ def test_every_orientation(cpu, dtype, left, right):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 1, 1), (5, 769, 64), (1061, 9, 17), (8, 20, 2100), (50, 390, 300)],
+    [(1, 1, 1), (5, 769, 64), (1061, 9, 17), (8, 20, 2100), (50, 1560, 300)],
 )
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_sizes_past_each_block(cpu, threads, rows, depth, columns, accumulate):
-    a = whole_numbers(cpu, rows, depth, dtype=torch.float16)
-    b = whole_numbers(cpu, depth, columns, dtype=torch.float16)
-    start = whole_numbers(cpu, rows, columns) if accumulate else None
-    expected = a.float() @ b.float() + (start if accumulate else 0)
-    assert torch.equal(own_product(a, b, torch.float32, start=start), expected)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_sizes_past_each_block(cpu, threads, half, rows, depth, columns):
+    a = whole_numbers(cpu, rows, depth, dtype=half)
+    b = whole_numbers(cpu, depth, columns, dtype=half)
+    for dtype in (torch.float32, half):
+        start, product = whole_numbers(cpu, rows, columns, dtype=dtype), a.float() @ b.float()
+        assert torch.equal(own_product(a, b, dtype), product.to(dtype))
+        assert torch.equal(own_product(a, b, dtype, start=start), (product + start).to(dtype))
+
+
+@pytest.mark.parametrize("columns", [slice(0, 32), slice(1, 33), slice(0, 31)], ids=str)
+@pytest.mark.parametrize("row_stride", [34, 35])
+def test_pairs_never_reach_beside_a_row(cpu, columns, row_stride):
+    a = torch.full((7, row_stride), math.nan, dtype=torch.bfloat16)[:, columns]
+    a.copy_(whole_numbers(cpu, *a.shape))
+    b = whole_numbers(cpu, a.shape[1], 32, dtype=torch.bfloat16)
+    assert torch.equal(own_product(a, b, torch.float32), a.float() @ b.float())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("columns", [80, 83])
+def test_pairs_round_an_fp32_operand_as_a_cast_does(cpu, layout, columns):
+    if BACKEND.instruction_set not in ("avx512_bf16", "avx512_emulated"):
+        pytest.skip("this build multiplies no pairs")
+    a, b = cpu.randn(9, 71, grad=False).bfloat16(), cpu.randn(71, columns, grad=False)
+    b[:, ::2] = (b[:, ::2].view(torch.int32) & ~0xFFFF | 0x8000).view(torch.float32)  # ties
+    out = own_product(a, LAYOUTS[layout](b), torch.float32)
+    assert torch.equal(out, own_product(a, b.bfloat16(), torch.float32))
+
+
+@pytest.mark.parametrize("rows", [0, 3, 40])
+@pytest.mark.parametrize("op", ["linear", "feed_forward"])
+def test_autocast_makes_no_copy_of_weights_that_the_product_rounds(cpu, monkeypatch, op, rows):
+    x, bias = cpu.randn(rows, 24), cpu.randn(24)
+    w1, w2 = (cpu.randn(24, 24, grad=False).bfloat16().float().requires_grad_() for _ in range(2))
+    inputs = (x, w1, bias) if op == "linear" else (x, w1, bias, w2, None)
+
+    def results(rounds_weights):
+        monkeypatch.setattr(BACKEND, "rounds_weights", rounds_weights)
+        saved = []
+        keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+        with keep, torch.autocast("cpu", torch.bfloat16):
+            out = (linear if op == "linear" else ff.feed_forward)(*inputs)
+        assert any(t is w1 for t in saved) == rounds_weights
+        return out, *torch.autograd.grad(out.sum(), inputs[:3])
+
+    for uncast, cast in zip(results(True), results(False), strict=True):
+        torch.testing.assert_close(uncast, cast, rtol=2**-7, atol=2**-7)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 400, 1100), (1000, 400, 48)])
