@@ -59,7 +59,7 @@ class StockTransformer(nn.Module):
         hidden = self.decode(decoder_input_ids, self.encode(input_ids, padding), padding)
         logits = F.linear(hidden, self.embedding.weight).flatten(0, 1)
         loss = F.cross_entropy(logits, labels.T.flatten(), label_smoothing=label_smoothing)
-        return TransformerOutput(loss)
+        return TransformerOutput.of(loss=loss)
 
     def encode(self, ids: Tensor, padding: Tensor | None) -> Tensor:
         return self.stacks.encoder(self._embed(ids), src_key_padding_mask=padding)

@@ -101,8 +101,7 @@ def run_plan(
     current_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     # Libraries print as they please, and stdout is for the report alone.
     with redirect_stdout(sys.stderr), ff.use_backend(backend), current_device:
-        to_run = [w for w in plan if w not in results]
-        progress = tqdm(to_run, unit="workload", leave=False, disable=None)
+        progress = tqdm([w for w in plan if w not in results], unit="workload", leave=False)
         for workload in progress:
             progress.set_description(workload.name)
             results[workload] = run(workload)
