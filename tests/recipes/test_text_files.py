@@ -32,7 +32,7 @@ def test_a_stray_carriage_return_ends_no_line(tmp_path):
     assert read(tmp_path, b"a\rb\nc\r\r\n") == ["a\rb", "c"]
 
 
-@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf", b"\xff\xfe", gzip.compress(b"")])
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf", b"\xff\xfe", gzip.compress(b"", mtime=0)])
 def test_empty_files(tmp_path, data):
     assert read(tmp_path, data) == []
 
