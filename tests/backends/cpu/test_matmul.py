@@ -95,6 +95,21 @@ def test_autocast_makes_no_copy_of_weights_that_the_product_rounds(cpu, monkeypa
         torch.testing.assert_close(uncast, cast, rtol=2**-7, atol=2**-7)
 
 
+@pytest.mark.parametrize("op", [linear, ff.feed_forward])
+def test_uncast_weights_compile_as_one_graph(monkeypatch, op):
+    monkeypatch.setattr(BACKEND, "rounds_weights", True)
+    x, weight = (torch.randn(24, 24, requires_grad=True) for _ in range(2))
+    inputs = (x, weight) if op is linear else (x, weight, None, weight, None)
+
+    def results(function):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = function(*inputs)
+        return out, *torch.autograd.grad(out.sum(), (x, weight))
+
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled), results(op), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 400, 1100), (1000, 400, 48)])
 def test_tasks_shrink_either_way_without_changing_a_bit(cpu, threads, rows, depth, columns):
     a, b = cpu.randn(rows, depth, grad=False), cpu.randn(depth, columns, grad=False)
