@@ -21,7 +21,7 @@ class BuildWithNinja(build_ext):
             ) from error
 
 
-cpu_extension = Extension("fastformer._cpu", sorted(map(str, Path("csrc/cpu").glob("*.cpp"))))
+cpu_extension = Extension("fastformer._cpu", sorted(map(str, Path("csrc/cpu").rglob("*.cpp"))))
 
 setup(
     packages=[

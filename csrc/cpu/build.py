@@ -63,7 +63,7 @@ def build(
     library: Path, folder: Path, instruction_sets: Sequence[str], extra_flags: Sequence[str] = ()
 ) -> None:
     """Build `library`, keeping intermediate files in `folder`."""
-    flags = [*_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), *extra_flags]
+    flags = [*_FLAGS, f"-I{SOURCES}", *shlex.split(os.environ.get("CXXFLAGS", "")), *extra_flags]
     link_flags = ["-shared", *shlex.split(os.environ.get("LDFLAGS", "")), *extra_flags]
     if sys.platform == "darwin":  # Python's and OpenMP's symbols come from the running process
         flags += ["-Xpreprocessor", "-fopenmp"]
@@ -79,7 +79,7 @@ def build(
     objects = {"binding.o": (binding, binding_flags)}
     for name, isa_flags in INSTRUCTION_SETS.items():
         if name in instruction_sets:
-            for source in sorted(set(SOURCES.glob("*.cpp")) - {binding}):
+            for source in sorted(set(SOURCES.rglob("*.cpp")) - {binding}):
                 objects[f"{name}/{source.stem}.o"] = (source, [f"-DFF_ISA={name}", *isa_flags])
 
     folder.mkdir(parents=True, exist_ok=True)

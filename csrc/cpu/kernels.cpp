@@ -1,8 +1,8 @@
 // One instruction set's table of kernels, and the loop that measures its peak.
 #include "kernels.h"
 
-#include "product.h"
-#include "threads.h"
+#include "matmul/product.h"
+#include "simd/threads.h"
 
 namespace ff::FF_ISA {
 namespace {

@@ -2,7 +2,7 @@
 // A counter is an element's position, so a mask does not depend on threads, tiles or vector width.
 #pragma once
 
-#include "vector.h"
+#include "simd/vector.h"
 
 namespace ff::FF_ISA {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "kernels.h"
-#include "packing.h"
-#include "threads.h"
+#include "matmul/packing.h"
+#include "simd/threads.h"
 
 namespace ff::FF_ISA {
 namespace {

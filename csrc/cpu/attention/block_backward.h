@@ -4,7 +4,7 @@
 // dK and dQ are left for the caller to multiply by the softmax scale.
 #pragma once
 
-#include "attention_scores.h"
+#include "attention/scores.h"
 
 namespace ff::FF_ISA {
 

@@ -1,7 +1,7 @@
 // Turning a piece of a tensor, in any dtype and with any strides, into an operand of `multiply`.
 #pragma once
 
-#include "product.h"
+#include "matmul/product.h"
 
 namespace ff::FF_ISA {
 

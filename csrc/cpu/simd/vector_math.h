@@ -1,7 +1,7 @@
 // Elementary functions on vectors. Polynomials are minimax fits, and NaN always passes through.
 #pragma once
 
-#include "vector.h"
+#include "simd/vector.h"
 
 namespace ff::FF_ISA {
 

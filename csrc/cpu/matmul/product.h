@@ -4,7 +4,7 @@
 // one float, or two bf16 values that are neighbours along the axis being summed over.
 #pragma once
 
-#include "prefetch.h"
+#include "simd/prefetch.h"
 
 namespace ff::FF_ISA {
 

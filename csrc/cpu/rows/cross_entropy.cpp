@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "kernels.h"
-#include "row_tasks.h"
-#include "vector_math.h"
+#include "rows/tasks.h"
+#include "simd/vector_math.h"
 
 namespace ff::FF_ISA {
 namespace {

@@ -5,7 +5,7 @@
 // task, unless it is so large a share of the work that it must be split.
 #include <vector>
 
-#include "attention_block_backward.h"
+#include "attention/block_backward.h"
 #include "kernels.h"
 
 namespace ff::FF_ISA {

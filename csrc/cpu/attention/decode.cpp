@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "attention_scores.h"
+#include "attention/scores.h"
 #include "kernels.h"
 
 namespace ff::FF_ISA {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "elements.h"
+#include "simd/elements.h"
 
 namespace ff::FF_ISA {
 

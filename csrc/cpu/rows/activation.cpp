@@ -1,7 +1,7 @@
 // The middle of a feed-forward layer: bias, activation and dropout, in one pass each way.
 #include "kernels.h"
-#include "row_tasks.h"
-#include "vector_math.h"
+#include "rows/tasks.h"
+#include "simd/vector_math.h"
 
 namespace ff::FF_ISA {
 namespace {

@@ -2,7 +2,7 @@
 // a bias of -inf all become bits, so that one test skips empty tiles and trims partial ones.
 #pragma once
 
-#include "attention_head.h"
+#include "attention/head.h"
 
 namespace ff::FF_ISA {
 

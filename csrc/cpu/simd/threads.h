@@ -6,7 +6,7 @@
 #include <exception>
 #include <new>
 
-#include "vector.h"
+#include "simd/vector.h"
 
 namespace ff::FF_ISA {
 

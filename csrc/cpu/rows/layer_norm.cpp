@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels.h"
-#include "row_tasks.h"
+#include "rows/tasks.h"
 
 namespace ff::FF_ISA {
 namespace {

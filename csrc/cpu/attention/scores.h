@@ -4,11 +4,11 @@
 // reduction across lanes, and a padded key is just a row that is not computed.
 #pragma once
 
-#include "attention_mask.h"
-#include "dropout.h"
-#include "packing.h"
-#include "threads.h"
-#include "vector_math.h"
+#include "attention/mask.h"
+#include "matmul/packing.h"
+#include "simd/dropout.h"
+#include "simd/threads.h"
+#include "simd/vector_math.h"
 
 namespace ff::FF_ISA {
 

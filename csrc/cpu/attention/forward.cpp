@@ -4,7 +4,7 @@
 // can see, and packs each once for all of its query tiles.
 #include <vector>
 
-#include "attention_scores.h"
+#include "attention/scores.h"
 #include "kernels.h"
 
 namespace ff::FF_ISA {

@@ -4,7 +4,7 @@
 // wait just the same, so the product takes one small step here after each block of sums.
 #pragma once
 
-#include "elements.h"
+#include "simd/elements.h"
 
 namespace ff::FF_ISA {
 

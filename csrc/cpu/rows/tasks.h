@@ -1,9 +1,9 @@
 // What the row-wise kernels share: dealing rows to threads, and summing down the columns.
 #pragma once
 
-#include "dropout.h"
-#include "elements.h"
-#include "threads.h"
+#include "simd/dropout.h"
+#include "simd/elements.h"
+#include "simd/threads.h"
 
 namespace ff::FF_ISA {
 
