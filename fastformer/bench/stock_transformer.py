@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastformer.models import Transformer
-from fastformer.models.transformer import TransformerOutput
+from fastformer.models.transformer.model import TransformerOutput
 
 
 class StockTransformer(nn.Module):

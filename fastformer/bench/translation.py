@@ -18,8 +18,8 @@ from fastformer.bench.steps import IGNORED, STOCK, Inputs, TrainingStep
 from fastformer.bench.stock_transformer import StockDecoder, StockTransformer, counterparts
 from fastformer.bench.workload import OURS, Contender, Verdict, Workload
 from fastformer.models import Transformer, TransformerConfig
-from fastformer.models.generation import Decoder, SearchLimits, beam_search
-from fastformer.models.transformer_cache import CachedDecoder
+from fastformer.models.transformer.cache import CachedDecoder
+from fastformer.models.transformer.generation import Decoder, SearchLimits, beam_search
 from fastformer.nn.packing import Packing
 
 UNCACHED = "stock-uncached"

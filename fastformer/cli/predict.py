@@ -8,8 +8,8 @@ from itertools import islice
 from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
 from fastformer.models import folders
-from fastformer.models.bert import BertForSequenceClassification, BertForTokenClassification
-from fastformer.models.bert_checkpoint import Source
+from fastformer.models.bert.checkpoint import Source
+from fastformer.models.bert.model import BertForSequenceClassification, BertForTokenClassification
 from fastformer.recipes.bert import common, prediction
 from fastformer.recipes.bert.conll import read_conll
 from fastformer.recipes.bert.finetuning import TASK

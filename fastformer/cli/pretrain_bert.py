@@ -9,7 +9,7 @@ from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
 from fastformer.cli.training_options import positive_int
 from fastformer.models import folders
-from fastformer.models.bert_config import PRESETS, BertConfig
+from fastformer.models.bert.config import PRESETS, BertConfig
 from fastformer.recipes.bert.pretraining import Pretraining, Recipe
 from fastformer.recipes.run import Run
 from fastformer.recipes.settings import Settings

@@ -10,7 +10,8 @@ from fastformer.bench.lengths import fitted_pair_lengths
 from fastformer.bench.steps import STOCK
 from fastformer.bench.translation import UNCACHED, BeamSearch, TransformerStep
 from fastformer.bench.workload import OURS
-from fastformer.models import Transformer, TransformerConfig, transformer_cache
+from fastformer.models import Transformer, TransformerConfig
+from fastformer.models.transformer import cache
 
 CPU = torch.device("cpu")
 SIZES = {"d_model": 16, "nhead": 2, "num_encoder_layers": 1, "num_decoder_layers": 2}
@@ -43,10 +44,8 @@ def test_the_check_of_a_step_sees_a_fault(monkeypatch, fault):
 
 
 def test_the_check_of_a_search_sees_a_cache_that_does_not_follow_the_beams(monkeypatch):
-    right = transformer_cache._History.select
-    monkeypatch.setattr(
-        transformer_cache._History, "select", lambda history, rows: right(history, rows * 0)
-    )
+    right = cache._History.select
+    monkeypatch.setattr(cache._History, "select", lambda history, rows: right(history, rows * 0))
     assert runner.check(SEARCH, CPU).remark.startswith("logits")
 
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from fastformer.cli import main
-from fastformer.models.bert_checkpoint import Source
-from fastformer.models.bert_tokenizer import WordPieces
+from fastformer.models.bert.checkpoint import Source
+from fastformer.models.bert.tokenizer import WordPieces
 from tests.huggingface.models import transformers
 from tests.models.berts import SIZES, VOCABULARY, build, save_with_tokenizer
 

@@ -3,7 +3,7 @@
 import torch
 
 from fastformer import models
-from fastformer.models.bert_tokenizer import SPECIAL_TOKENS, WordPieces
+from fastformer.models.bert.tokenizer import SPECIAL_TOKENS, WordPieces
 from tests.nn.twins import randomized
 
 WORDS = "the a cat dog sat ran good bad not very in paris anna new york ##s ##ing , . !"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fastformer.models import BertEmbedder
-from fastformer.models.bert_checkpoint import Source
-from fastformer.models.bert_tokenizer import WordPieces
+from fastformer.models.bert.checkpoint import Source
+from fastformer.models.bert.tokenizer import WordPieces
 from tests import manual
 from tests.huggingface.models import transformers
 from tests.models.berts import VOCABULARY, build, save_with_tokenizer

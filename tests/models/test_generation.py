@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastformer.models.transformer_cache import CachedDecoder
+from fastformer.models.transformer.cache import CachedDecoder
 from fastformer.nn.packing import Packing
 from tests.models.test_transformer import SOURCE, small
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastformer as ff
 from fastformer.models import Transformer, TransformerConfig
-from fastformer.models.transformer_layers import sinusoids
+from fastformer.models.transformer.layers import sinusoids
 
 SOURCE = torch.tensor([[5, 6, 7, 8, 2], [9, 2, 0, 0, 0], [4, 4, 3, 2, 0]])
 LABELS = torch.tensor([[7, 2, -100, -100], [3, 9, 10, 2], [2, -100, -100, -100]])

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fastformer.models.bert_tokenizer import SPECIAL_TOKENS, WordPieces
+from fastformer.models.bert.tokenizer import SPECIAL_TOKENS, WordPieces
 from fastformer.recipes.bert.corpus import Corpus
 
 DOCUMENTS, SENTENCES, WORDS, LIMIT = 20, 12, 10, 43

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastformer.models.bert import Model, Pretrained
-from fastformer.models.bert_checkpoint import Source
-from fastformer.models.bert_tokenizer import WordPieces
+from fastformer.models.bert.checkpoint import Source
+from fastformer.models.bert.model import Model, Pretrained
+from fastformer.models.bert.tokenizer import WordPieces
 from fastformer.recipes import checkpoints
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import Example, Task

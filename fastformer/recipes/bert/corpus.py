@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from fastformer.models.bert import IGNORED
-from fastformer.models.bert_tokenizer import Row, WordPieces
+from fastformer.models.bert.model import IGNORED
+from fastformer.models.bert.tokenizer import Row, WordPieces
 from fastformer.recipes.text_files import InputError
 
 _MASKED_SHARE, _AS_MASK, _AS_RANDOM = 0.15, 0.8, 0.1

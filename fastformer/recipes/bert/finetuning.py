@@ -9,14 +9,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from fastformer.models import folders
-from fastformer.models.bert import (
+from fastformer.models.bert.checkpoint import Source
+from fastformer.models.bert.model import (
     IGNORED,
     BertForSequenceClassification,
     BertForTokenClassification,
     Pretrained,
 )
-from fastformer.models.bert_checkpoint import Source
-from fastformer.models.bert_tokenizer import Row, padded
+from fastformer.models.bert.tokenizer import Row, padded
 from fastformer.recipes.bert import common, conll, prediction
 from fastformer.recipes.bert.tables import Columns, Record, read_table
 from fastformer.recipes.run import Run

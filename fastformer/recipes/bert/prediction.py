@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastformer.models.bert import Pretrained
-from fastformer.models.bert_tokenizer import Row, WordPieces
+from fastformer.models.bert.model import Pretrained
+from fastformer.models.bert.tokenizer import Row, WordPieces
 from fastformer.recipes.bert.common import inference_batches
 from fastformer.recipes.bert.conll import OUTSIDE
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.models.bert import IGNORED, BertForPreTraining
-from fastformer.models.bert_config import BertConfig
-from fastformer.models.bert_tokenizer import WordPieces, padded
+from fastformer.models.bert.config import BertConfig
+from fastformer.models.bert.model import IGNORED, BertForPreTraining
+from fastformer.models.bert.tokenizer import WordPieces, padded
 from fastformer.recipes.bert import common
 from fastformer.recipes.bert.corpus import Corpus, Pair
 from fastformer.recipes.run import Run

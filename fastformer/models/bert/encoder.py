@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.models.bert_config import ACTIVATIONS, BertConfig
+from fastformer.models.bert.config import ACTIVATIONS, BertConfig
 from fastformer.nn import fusion
 from fastformer.nn.packing import Packing
 from fastformer.ops.attention import packed_attention

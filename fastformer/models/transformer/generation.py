@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastformer.models.transformer_config import TransformerConfig
+from fastformer.models.transformer.config import TransformerConfig
 
 
 class Decoder(Protocol):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastformer.models.transformer_config import TransformerConfig
+from fastformer.models.transformer.config import TransformerConfig
 from fastformer.nn import fusion
 from fastformer.nn.packing import Packing
 from fastformer.ops.attention import attention, packed_attention

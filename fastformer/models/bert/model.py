@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.models import bert_checkpoint
-from fastformer.models.bert_config import ACTIVATIONS, BertConfig
-from fastformer.models.bert_encoder import (
+from fastformer.models.bert import checkpoint
+from fastformer.models.bert.config import ACTIVATIONS, BertConfig
+from fastformer.models.bert.encoder import (
     Embeddings,
     Layer,
     Selection,
@@ -63,14 +63,14 @@ class Pretrained(nn.Module):
         `changes` replace fields of the configuration. Weights that the checkpoint lacks keep their
         initial values, and a warning names them.
         """
-        source = bert_checkpoint.Source(name_or_path, revision)
+        source = checkpoint.Source(name_or_path, revision)
         model = cls(source.config(**changes))
-        bert_checkpoint.load_weights(model, source, ignore_mismatched_sizes)
+        checkpoint.load_weights(model, source, ignore_mismatched_sizes)
         return model.eval()
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors, which transformers also loads."""
-        bert_checkpoint.save(self, self.config, save_directory)
+        checkpoint.save(self, self.config, save_directory)
 
     @property
     def device(self) -> torch.device:

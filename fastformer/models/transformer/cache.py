@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastformer.models.transformer_layers import Source, sinusoids
+from fastformer.models.transformer.layers import Source, sinusoids
 from fastformer.nn.packing import Packing
 from fastformer.ops.attention import attention
 
 if TYPE_CHECKING:
-    from fastformer.models.transformer import Transformer
+    from fastformer.models.transformer.model import Transformer
 
 _FIRST_CAPACITY = 16
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastformer.models import folders
-from fastformer.models.generation import SearchLimits, beam_search
 from fastformer.models.output import Output
-from fastformer.models.transformer_cache import CachedDecoder, UncachedDecoder
-from fastformer.models.transformer_config import TransformerConfig
-from fastformer.models.transformer_layers import PackedAttention, Source, Stack, sinusoids
+from fastformer.models.transformer.cache import CachedDecoder, UncachedDecoder
+from fastformer.models.transformer.config import TransformerConfig
+from fastformer.models.transformer.generation import SearchLimits, beam_search
+from fastformer.models.transformer.layers import PackedAttention, Source, Stack, sinusoids
 from fastformer.nn.packing import Packing
 from fastformer.ops import arguments
 from fastformer.ops.cross_entropy import linear_cross_entropy

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.models import folders
-from fastformer.models.bert_config import BertConfig
+from fastformer.models.bert.config import BertConfig
 from fastformer.models.folders import FolderError
 
 _WEIGHT_FILES = (folders.WEIGHTS, "pytorch_model.bin")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastformer.models.bert_checkpoint import Source
+from fastformer.models.bert.checkpoint import Source
 from fastformer.models.folders import FolderError, require
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastformer.models.bert import BertModel
-from fastformer.models.bert_checkpoint import Source, load_weights
-from fastformer.models.bert_tokenizer import Row, WordPieces
+from fastformer.models.bert.checkpoint import Source, load_weights
+from fastformer.models.bert.model import BertModel
+from fastformer.models.bert.tokenizer import Row, WordPieces
 
 Text = str | Sequence[str]  # a string, or its words
 _COMBINATIONS: dict[str, Callable[[list[Tensor]], Tensor]] = {

@@ -1,0 +1,1 @@
+"""BERT: its configuration, layers, heads, checkpoints and tokenizer."""

@@ -1,0 +1,1 @@
+"""The encoder-decoder: its configuration, layers and search."""
