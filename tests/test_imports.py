@@ -16,6 +16,7 @@ LAYERS = (
     ("acceleration",),
     ("models", "huggingface"),
     ("nn",),
+    ("blocks",),
     ("ops",),
     ("backends",),
     ("triton_kernels", "version"),
