@@ -4,14 +4,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils.output_capturing import _active_collector
 
-
-def recorded_outputs() -> dict[str, Any]:
-    """A list that the hooks fill, under the name of each output that the caller asked for."""
-    if torch.compiler.is_compiling() and not _active_collector.compiling:
-        return {}  # set outside the graph, in a variable that dynamo cannot read
-    return _active_collector.get() or {}
+from fastformer.huggingface.internals import recorded_outputs
 
 
 def wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:

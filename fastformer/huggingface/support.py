@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from fastformer.huggingface.internals import calls_registered_attention, declares_fused_attention
+
 NAME = "fastformer"
 
 
@@ -18,8 +20,7 @@ def takes_backend(model_class: type[PreTrainedModel]) -> bool:
     # transformers decides by reading a class's source file, which for a subclass is the user's.
     library = (c for c in model_class.__mro__ if c.__module__.startswith("transformers.models."))
     architecture = next((c for c in library if issubclass(c, PreTrainedModel)), model_class)
-    fused = model_class._supports_sdpa or model_class._supports_flash_attn
-    return fused and architecture._can_set_attn_implementation()
+    return declares_fused_attention(model_class) and calls_registered_attention(architecture)
 
 
 @functools.cache

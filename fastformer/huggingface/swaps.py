@@ -11,6 +11,7 @@ from transformers.models.roberta import modeling_roberta
 from transformers.models.xlm_roberta import modeling_xlm_roberta
 
 from fastformer.huggingface import attention, bert, masked_lm
+from fastformer.huggingface.internals import IMPLEMENTATION_ATTRIBUTE, attention_implementation
 from fastformer.huggingface.support import NAME, takes_backend
 from fastformer.nn.swapping import assign, computes_as, logger
 
@@ -62,7 +63,7 @@ def swap_attention(root: nn.Module, undo: ExitStack) -> list[str]:
 
     for model in taken:
         for config in _configs(model, kept_configs):
-            assign(config, "_attn_implementation_internal", NAME, undo)
+            assign(config, IMPLEMENTATION_ATTRIBUTE, NAME, undo)
         # Unpickling this reference imports the package, which registers the name.
         assign(model, "_fastformer_attention", attention.attention_forward, undo)
     inner = {id(module) for model in taken for module in list(model.modules())[1:]}
@@ -74,7 +75,7 @@ def _reason_to_keep_attention(model: PreTrainedModel) -> str | None:
         return "transformers has no fused attention for it"
     if model.config.output_attentions:
         return 'transformers saves a config with output_attentions only under "eager"'
-    if model.config._attn_implementation not in ("sdpa", NAME) and any(
+    if attention_implementation(model.config) not in ("sdpa", NAME) and any(
         map(_is_custom_attention, model.modules())
     ):
         return "its own attention would be handed another kind of mask"

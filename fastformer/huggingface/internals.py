@@ -1,0 +1,31 @@
+"""Every private name of transformers that this package uses. A new release can break them."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import output_capturing
+
+# Where a configuration keeps its choice. The public setter also changes every sub-configuration.
+IMPLEMENTATION_ATTRIBUTE = "_attn_implementation_internal"
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def declares_fused_attention(model_class: type[PreTrainedModel]) -> bool:
+    return model_class._supports_sdpa or model_class._supports_flash_attn
+
+
+def calls_registered_attention(model_class: type[PreTrainedModel]) -> bool:
+    """transformers decides this by reading the file that defines the class."""
+    return model_class._can_set_attn_implementation()
+
+
+def recorded_outputs() -> dict[str, Any]:
+    """A list that the hooks fill, under the name of each output that the caller asked for."""
+    collector = output_capturing._active_collector
+    if torch.compiler.is_compiling() and not collector.compiling:
+        return {}  # set outside the graph, in a variable that dynamo cannot read
+    return collector.get() or {}
