@@ -2,6 +2,7 @@
 
 import torch as _torch
 
+from fastformer import moved as _moved
 from fastformer import version as _version
 
 if _torch.__version__ < _version.OLDEST_TORCH:  # TorchVersion compares as a version
@@ -17,6 +18,8 @@ from fastformer.ops.attention import attention, packed_attention, scaled_dot_pro
 from fastformer.ops.cross_entropy import linear_cross_entropy
 from fastformer.ops.feed_forward import feed_forward
 from fastformer.ops.layer_norm import add_layer_norm
+
+_moved.install()
 
 __version__ = _version.__version__
 __all__ = [

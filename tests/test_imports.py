@@ -19,7 +19,7 @@ LAYERS = (
     ("blocks",),
     ("ops",),
     ("backends",),
-    ("triton_kernels", "version"),
+    ("triton_kernels", "version", "moved"),
 )
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
