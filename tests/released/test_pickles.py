@@ -32,22 +32,27 @@ def test_a_model_gives_its_outputs_and_gradients(path):
     assert_works(case["model"], case)
 
 
-class ForgivingUnpickler(pickle.Unpickler):
-    """What transformers has since removed becomes a placeholder. Our own paths must resolve."""
-
-    def find_class(self, module, name):
-        try:
-            return super().find_class(module, name)
-        except (ImportError, AttributeError):
-            if not module.startswith("transformers."):
-                raise
-            return type(name, (torch.nn.Module,), {})
+class Placeholder(torch.nn.Module):
+    def __init__(self, *_):
+        super().__init__()
 
 
-def load_hugging_face(path):
-    pytest.importorskip("transformers")
-    forgiving = SimpleNamespace(__name__="pickle", Unpickler=ForgivingUnpickler)
-    return torch.load(path, weights_only=False, pickle_module=forgiving)
+def load_forgivingly(path):
+    """Also tells whether all was found. Only what other packages have removed may be missing."""
+    missing = []
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError):
+                if module.startswith(("fastformer", "tests")):
+                    raise
+                missing.append(name)
+                return Placeholder
+
+    forgiving = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
+    return torch.load(path, weights_only=False, pickle_module=forgiving), not missing
 
 
 def on_installed_transformers(old):
@@ -71,9 +76,10 @@ def on_installed_transformers(old):
 @pytest.mark.parametrize("path", stored("huggingface/*.pt"), ids=label)
 def test_a_hugging_face_model_gives_its_outputs_and_gradients(path):
     """transformers' own part of a pickle holds only for the version that wrote it."""
-    case = load_hugging_face(path)
+    transformers = pytest.importorskip("transformers")
+    case, is_whole = load_forgivingly(path)
     assert_works(on_installed_transformers(case["model"]), case)
-    if case["transformers"] == sys.modules["transformers"].__version__:
+    if is_whole and case["transformers"] == transformers.__version__:
         assert_works(case["model"], case)
 
 
