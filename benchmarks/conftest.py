@@ -28,6 +28,8 @@ def pytest_generate_tests(metafunc):
     dtypes = [DTYPES[name] for name in config.getoption("dtype")]
     plan = catalog.benchmarks(_device(config), dtypes, config.getoption("quick"))
     for workload, reason in plan.items():
+        if getattr(workload, "is_stood_in", False):
+            reason = "needs a process of its own, as `fastformer bench host` gives it"
         marks = [pytest.mark.skip(reason=reason)] if reason else []
         for name in (OURS, *workload.baselines(_device(config))):
             cases.append(pytest.param(workload, name, id=f"{workload.name}/{name}", marks=marks))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 
 import torch
 
-from fastformer.bench import machine
+from fastformer.bench import host, machine
 from fastformer.bench.attention import Attention
 from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertStep
 from fastformer.bench.layers import AddLayerNorm, FeedForward, LinearCrossEntropy
@@ -54,6 +54,8 @@ def benchmarks(
                     "--dtype bf16 runs them all the same"
                 )
             plan[workload] = reason
+    if not quick:
+        plan |= {workload: workload.obstacle() for workload in _host(device, dtypes)}
     return plan
 
 
@@ -104,6 +106,18 @@ def _models(
     yield TransformerStep("sorted", dtype, 128, pairs=pairs, by_length=True)
     yield TransformerStep.of_the_paper(dtype)
     yield BeamSearch("sorted", dtype, 32, pairs=pairs, by_length=True)
+
+
+def _host(device: torch.device, dtypes: Sequence[torch.dtype]) -> Iterator[Workload]:
+    """Without a card, the GPU launch paths run too, in the dtypes of the older cards."""
+    on_gpu = device.type == "cuda"
+    usual = usual_dtypes(device) if on_gpu else [torch.float32, torch.float16]
+    for path, dtype, model in product(
+        ("card",) if on_gpu else ("cuda", "triton", "cpu"), dtypes or usual, host.MODELS
+    ):
+        yield host.HostStep(f"{model}+{path}", dtype)
+    for dtype, model in product(dtypes or usual[: 1 + on_gpu], host.BERTS):
+        yield host.Sentence(f"{model}+sentence", dtype)
 
 
 def _small(dtype: torch.dtype) -> Iterator[Workload]:

@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import median
 from typing import Literal
 
@@ -26,6 +27,7 @@ class Measurement:
     share_of_ceiling: float
     speedup: float  # this contender's time over ours
     per_second: float | None = None  # in the workload's unit
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -61,16 +63,17 @@ def benchmark(
     result = check(workload, device)
     if result.status == "passed":
         baselines = [name for name in workload.baselines(device) if name not in without]
+        measure = partial(_measured, workload, result, baselines, device, seconds)
         try:
-            _measure(workload, result, baselines, device, seconds)
+            result = workload.in_its_setting(measure, device)
         except RuntimeError as error:
             result = _stopped(workload, error)
     return result
 
 
-def _measure(
+def _measured(
     workload: Workload, result: Result, baselines: list[str], device: torch.device, seconds: float
-) -> None:
+) -> Result:
     contenders: dict[str, Contender] = {}
     peaks: dict[str, Peak | None] = {}
     for name in (OURS, *baselines):
@@ -89,8 +92,10 @@ def _measure(
         for name, times in timing.time_in_turn(runs, device, seconds, workload.least_rounds).items()
     }
     result.remark = workload.remark(device)
-    result.ceiling = ceiling(workload, device)
-    shortest_possible = (workload.bytes_moved or workload.flops) / result.ceiling.rate
+    shortest_possible = 0.0
+    if work := workload.bytes_moved or workload.flops:
+        result.ceiling = ceiling(workload, device)
+        shortest_possible = work / result.ceiling.rate
     for name, times in samples.items():
         peak, resident = peaks[name], contenders[name].resident_bytes
         result.measurements[name] = Measurement(
@@ -102,7 +107,9 @@ def _measure(
             share_of_ceiling=shortest_possible / median(times),
             speedup=median(times) / median(samples[OURS]),
             per_second=contenders[name].items / median(times) if workload.unit else None,
+            counts=workload.counts(contenders[name], device),
         )
+    return result
 
 
 def share_highest_peaks(results: Sequence[Result]) -> None:

@@ -12,6 +12,10 @@ Times are medians of forward + backward (decoding and search: forward; steps: wi
 ± their median deviation. Peak is the memory above the inputs (models: with weights and optimizer
 state), and extra is the part beyond outputs and gradients. Speed-up is that row's time over
 fastformer's."""
+_HOST_LEGEND = """\
+Host rows time forward + backward at a width where arithmetic vanishes (sentence: a forward pass at
+MiniLM's size). Share is fastformer's time over that row's. Launches include torch's.
+The +cuda and +triton rows are timed with kernels that do nothing, and checked on the CPU's."""
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
@@ -37,9 +41,8 @@ def benchmark_text(facts: dict[str, Any], results: Sequence[Result]) -> str:
     timed = [result for result in results if result.measurements]
     sections = [facts_text(facts)]
     if timed:
-        header = ("workload", "contender", "ms", "±", "peak MiB", "extra", "of ceiling", "speed-up")
-        rows = [row for result in timed for row in _timing_rows(result)]
-        sections += [table(header, rows, 2), _LEGEND, _bullets("Ceilings", _ceilings(timed))]
+        sections += [_timing_table(timed), _host_table(timed)]
+        sections.append(_bullets("Ceilings", _ceilings(timed)))
         sections.append(_bullets("Throughput", _throughputs(timed)))
         sections += [_summary_table(timed), _bullets("Notes", _notes(timed))]
         losses = _bullets("fastformer is SLOWER", _losses(timed))
@@ -61,6 +64,26 @@ def check_text(facts: dict[str, Any], results: Sequence[Result]) -> str:
     return "\n\n".join(
         filter(None, [facts_text(facts), table(header, rows, 4), *_outcome(results)])
     )
+
+
+def _timing_table(results: Sequence[Result]) -> str:
+    header = ("workload", "contender", "ms", "±", "peak MiB", "extra", "of ceiling", "speed-up")
+    rows = [row for r in results if not r.measurements[OURS].counts for row in _timing_rows(r)]
+    return f"{table(header, rows, 2)}\n\n{_LEGEND}" if rows else ""
+
+
+def _host_table(results: Sequence[Result]) -> str:
+    header = ("workload", "contender", "ms", "±", "Python calls", "launches", "share")
+    rows = []
+    for result in results:
+        for name, measured in result.measurements.items():
+            if counts := measured.counts:
+                label, share = ("", f"{1 / measured.speedup:.2f}")
+                if name == OURS:
+                    label, share = result.label.name, ""
+                counted = (f"{counts[kind]:,}" for kind in ("python_calls", "launches"))
+                rows.append((label, name, *_figures(measured)[:2], *counted, share))
+    return f"{table(header, rows, 2)}\n\n{_HOST_LEGEND}" if rows else ""
 
 
 def _timing_rows(result: Result) -> Iterator[tuple[str, ...]]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from fastformer.bench.accuracy import Comparison
 OURS = "fastformer"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,14 @@ class Workload(ABC):
     def remark(self, device: torch.device) -> str | None:
         """What a reader of the figures should know."""
         return None
+
+    def in_its_setting(self, measure: Callable[[], Outcome], device: torch.device) -> Outcome:
+        """Calls `measure` where the contenders are meant to run, which may be another process."""
+        return measure()
+
+    def counts(self, contender: Contender, device: torch.device) -> dict[str, int]:
+        """What one run does, by name, for a workload that is about more than time."""
+        return {}
 
     @abstractmethod
     def baselines(self, device: torch.device) -> tuple[str, ...]:

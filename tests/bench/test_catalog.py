@@ -34,6 +34,16 @@ def test_a_gpu_gets_each_of_torchs_attention_kernels():
     assert set(baselines) == {"sdpa-flash", "sdpa-cudnn", "sdpa-efficient", "sdpa-math", "plain"}
 
 
+def test_launch_paths_are_stood_in_for_only_without_a_card(monkeypatch):
+    def paths(device):
+        names = [name for name in plan(monkeypatch, device, False) if name.startswith("host/")]
+        return {"/".join(name.split("+")[1].split("/")[:2]) for name in names}
+
+    in_both = {f"{path}/{t}" for path in ("cuda", "triton", "cpu") for t in ("fp32", "fp16")}
+    assert paths(CPU) == {*in_both, "sentence/fp32"}
+    assert paths(GPU) == {"card/fp32", "card/fp16", "sentence/fp32", "sentence/fp16"}
+
+
 def test_quick_needs_no_model():
     ops = {workload.op for workload in catalog.benchmarks(CPU, quick=True)}
     assert ops == {"attention", "add_layer_norm", "feed_forward", "linear_cross_entropy"}

@@ -1,0 +1,160 @@
+"""Calls so small that the host's time is all there is, as on a GPU with a batch of sentences."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastformer as ff
+from fastformer.bench import counting, stand_ins, steps
+from fastformer.bench.accuracy import Comparison
+from fastformer.bench.bert import BertFineTuning, BertShape, BertStep
+from fastformer.bench.machine import cpu_kernels
+from fastformer.bench.steps import STOCK, TrainingStep
+from fastformer.bench.translation import TransformerStep
+from fastformer.bench.workload import OURS, Contender, Outcome, Verdict, Workload
+from fastformer.models import TransformerConfig
+
+BERTS = ("accelerate", "bert")  # Hugging Face's under `ff.accelerate`, and that of `ff.models`
+MODELS = (*BERTS, "transformer")
+
+_WIDTH, _VOCABULARY = 8, 16
+_NARROW_BERT = BertShape(12, _WIDTH, 1, _VOCABULARY)
+_NARROW_TRANSFORMER = TransformerConfig.preset(
+    "base", vocab_size=_VOCABULARY, d_model=_WIDTH, nhead=1, dim_feedforward=4 * _WIDTH
+)
+_MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
+_SENTENCE_TOKENS = 14
+
+
+@dataclass(frozen=True)
+class _Host(Workload):
+    """The case is one of MODELS, "+", and where or how it runs."""
+
+    op = "host"
+
+    @property
+    def model(self) -> str:
+        return self.case.partition("+")[0]
+
+    @property
+    def path(self) -> str:
+        return self.case.partition("+")[2]
+
+    @property
+    def is_stood_in(self) -> bool:
+        return self.path in stand_ins.PATHS
+
+    def in_its_setting(self, measure: Callable[[], Outcome], device: torch.device) -> Outcome:
+        if device.type == "cuda":
+            return measure()
+        return stand_ins.run(self.path if self.is_stood_in else "cpu", measure)
+
+    def obstacle(self) -> str | None:
+        if self.model in BERTS and importlib.util.find_spec("transformers") is None:
+            return "needs transformers: pip install 'fastformer[huggingface]'"
+        if not (self.is_stood_in or torch.cuda.is_available() or cpu_kernels().instruction_sets):
+            return "needs the CPU extension"
+        return None
+
+    def baselines(self, device: torch.device) -> tuple[str, ...]:
+        return (STOCK,)
+
+    def counts(self, contender: Contender, device: torch.device) -> dict[str, int]:
+        return counting.count(contender.run, device)
+
+
+@dataclass(frozen=True)
+class HostStep(_Host):
+    """Forward and backward at full depth, with dropout and padding, and no optimizer.
+
+    It runs on the device ("cpu" or "card"), or on a launch path with idle kernels.
+    """
+
+    @property
+    def size(self) -> str:
+        return f"12x{_WIDTH}"  # layers and width
+
+    def obstacle(self) -> str | None:
+        if self.path == "triton" and importlib.util.find_spec("triton") is None:
+            return "needs Triton: pip install triton"
+        return super().obstacle()
+
+    def contender(self, name: str, device: torch.device) -> Contender:
+        step = self._step
+        model: Any = step.build(name, device).train()
+        if name == STOCK and self.is_stood_in and self.model in BERTS:
+            model.set_attn_implementation("sdpa")  # as on a card; a CPU may prefer eager
+        inputs = {key: tensor.to(device) for key, tensor in step.inputs(name)[0].items()}
+        parameters = list(model.parameters())
+
+        def run() -> list[Tensor]:
+            with steps.precision(device, self.dtype):
+                loss = step.loss(model, inputs)
+            loss.backward()
+            for parameter in parameters:
+                parameter.grad = None
+            return []
+
+        return Contender(run, run, run)
+
+    def check(self, device: torch.device) -> Verdict:
+        """On the device's own kernels: idle ones have no results."""
+        return replace(self._step.check(device), values={})
+
+    @property
+    def _step(self) -> TrainingStep:
+        if self.model == "transformer":
+            return TransformerStep("", self.dtype, 2, ((4, 4), (2, 2)), config=_NARROW_TRANSFORMER)
+        kind = BertStep if self.model == "accelerate" else BertFineTuning
+        return kind("", self.dtype, 2, 4, padded=True, model=_NARROW_BERT)
+
+
+@dataclass(frozen=True)
+class Sentence(_Host):
+    """One sentence, as a tokenizer gives it, through an encoder of MiniLM's size. No gradient."""
+
+    @property
+    def size(self) -> str:
+        return str(_SENTENCE_TOKENS)
+
+    def contender(self, name: str, device: torch.device) -> Contender:
+        encode = self._encoder(name, device, self.dtype)
+        return Contender(encode, encode, encode)
+
+    def check(self, device: torch.device) -> Verdict:
+        (exact,) = self._encoder(STOCK, device, torch.float32)()
+        error, slack = (
+            (self._encoder(name, device, self.dtype)()[0] - exact).abs().max().item()
+            for name in (OURS, STOCK)
+        )
+        return Verdict(
+            [Comparison("output", error, 2 * slack + steps.floor(self.dtype))], self.size
+        )
+
+    def _encoder(
+        self, name: str, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[], list[Tensor]]:
+        import transformers
+
+        torch.manual_seed(0)
+        sizes: dict[str, Any] = _MINILM
+        model: Any = transformers.BertModel(transformers.BertConfig(**sizes))
+        if name == OURS and self.model == "accelerate":
+            ff.accelerate(model)
+        elif name == OURS:
+            stock, model = model, ff.models.BertModel(ff.models.BertConfig(**sizes))
+            model.load_state_dict(stock.state_dict())
+        model.to(device).eval()
+        words = range(1, model.config.vocab_size)
+        ids = steps.random_tokens((_SENTENCE_TOKENS,), _SENTENCE_TOKENS, words)[0].to(device)
+        mask, types = torch.ones_like(ids), torch.zeros_like(ids)
+
+        def encode() -> list[Tensor]:
+            with torch.no_grad(), steps.precision(device, dtype):
+                return [model(ids, attention_mask=mask, token_type_ids=types).last_hidden_state]
+
+        return encode
