@@ -11,7 +11,7 @@ if _torch.__version__ < _version.OLDEST_TORCH:  # TorchVersion compares as a ver
     )
 
 from fastformer import models, nn
-from fastformer.acceleration import accelerate
+from fastformer.acceleration import accelerate, restore
 from fastformer.backends.choice import use_backend
 from fastformer.backends.tracing import trace
 from fastformer.ops.attention import attention, packed_attention, scaled_dot_product_attention
@@ -31,6 +31,7 @@ __all__ = [
     "models",
     "nn",
     "packed_attention",
+    "restore",
     "scaled_dot_product_attention",
     "trace",
     "use_backend",

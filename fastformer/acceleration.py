@@ -1,5 +1,6 @@
-"""`accelerate`: swaps fused modules into an existing model."""
+"""`accelerate` swaps fused modules into an existing model, and `restore` takes them out."""
 
+import sys
 import warnings
 from collections import Counter
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from fastformer.nn import stacks
+from fastformer.nn.restoring import restore_module
 from fastformer.nn.swapping import assign, fuse, logger
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,8 +31,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         skip_logits: a masked-LM model in training mode, given labels, uses the fused loss and
             returns no logits.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    _check_model(model)
     flags = {"skip_padding": skip_padding, "skip_logits": skip_logits}
     for name, value in flags.items():
         if not isinstance(value, bool):
@@ -41,11 +42,16 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         for module in modules:
             undo.callback(object.__setattr__, module, "__class__", type(module))
         fused_classes, swapped = stacks.FUSED_CLASSES, Counter[str]()
+        left_alone = []
         if any(map(_is_from_transformers, modules)):
-            from fastformer.huggingface import swaps
-
-            fused_classes = fused_classes | swaps.FUSED_CLASSES
-            swapped.update(f"attention of {name}" for name in swaps.swap_attention(model, undo))
+            try:
+                from fastformer.huggingface import implementation, swaps
+            except ImportError as error:
+                left_alone.append(f"transformers' modules stay as they are: {error}")
+            else:
+                fused_classes = fused_classes | swaps.FUSED_CLASSES
+                names, left_alone = implementation.swap_attention(model, undo)
+                swapped.update(f"attention of {name}" for name in names)
 
         # The class of a whole model changes only for the flag that needs it to.
         wanted = {
@@ -63,20 +69,42 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
                 assign(module, name, value, undo)
             if value and not takers:
                 idle_flags.append(name)
-        _report(model, swapped, idle_flags)
+        _report(model, swapped, left_alone, idle_flags)
         undo.pop_all()
     return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place, and return `model`. Modules built from `fastformer.nn` stay."""
+    _check_model(model)
+    if "fastformer.huggingface" in sys.modules:
+        from fastformer.huggingface import implementation
+
+        implementation.restore_attention(model)
+    for module in model.modules():
+        restore_module(module)
+    return model
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _is_from_transformers(module: nn.Module) -> bool:
     return any(base.__module__.startswith("transformers.") for base in type(module).__mro__)
 
 
-def _report(model: nn.Module, swapped: Counter[str], idle_flags: list[str]) -> None:
+def _report(
+    model: nn.Module, swapped: Counter[str], left_alone: list[str], idle_flags: list[str]
+) -> None:
     name = type(model).__name__
     if not swapped:
-        warnings.warn(f"accelerate found nothing to swap in {name}", stacklevel=3)
+        reasons = [f"accelerate found nothing to swap in {name}", *left_alone]
+        warnings.warn("; ".join(reasons), stacklevel=3)
         return
+    if left_alone:
+        warnings.warn("; ".join(left_alone), stacklevel=3)
     parts = (part if count == 1 else f"{count} × {part}" for part, count in swapped.items())
     logger.info("swapped in %s: %s", name, ", ".join(parts))
     for flag in idle_flags:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from fastformer.huggingface.masks import compact
 from fastformer.huggingface.recording import wants_weights
-from fastformer.huggingface.support import NAME
+from fastformer.huggingface.support import NAME, branches_on_sdpa
 from fastformer.nn.packing import attend
 
-# Models pass these to kernels that select keys by themselves, and then leave them out of the mask.
-_REFUSED_ARGUMENTS = ("indices", "block_indices", "sinks")
+# The keys that sparse attention has chosen. Most models also write them into the mask.
+_SELECTIONS = ("indices", "block_indices")
 
 
 def attention_forward(
@@ -27,11 +27,14 @@ def attention_forward(
     position_bias: Tensor | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """[B, H, L, D] inputs to a [B, Lq, H, Dv] output, and the weights if they are asked for."""
-    for name in _REFUSED_ARGUMENTS:
-        if kwargs.get(name) is not None:
+    for name in _SELECTIONS:
+        if kwargs.get(name) is not None and (
+            attention_mask is None or branches_on_sdpa(type(module))
+        ):
             raise NotImplementedError(
                 f'attn_implementation="{NAME}" does not support the `{name}` that '
                 f'{type(module).__name__} passes; use "sdpa" or "eager"'
@@ -54,8 +57,9 @@ def attention_forward(
         if key_length != query_length:  # aligned top-left: the rest of a static cache is empty
             ones = query.new_ones((query_length, key_length), dtype=torch.bool)
             mask, causal = ones.tril(), False
-    if s_aux is not None:
-        key, value, mask, bias = _prepend_sink(s_aux, key, value, mask, bias)
+    sinks = sinks if s_aux is None else s_aux.view(1, -1, 1, 1)
+    if sinks is not None:
+        key, value, mask, bias = _prepend_sink(sinks, key, value, mask, bias)
     if bias is not None and bias.dtype != query.dtype:
         bias = bias.float()
 
@@ -71,7 +75,7 @@ def attention_forward(
         dropout_p=dropout if module.training else 0.0,
         scale=scaling,
     )
-    if weights is not None and s_aux is not None:
+    if weights is not None and sinks is not None:
         weights = weights[..., 1:]
     return out.transpose(1, 2).contiguous(), weights
 
@@ -79,8 +83,8 @@ def attention_forward(
 def _prepend_sink(
     logits: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """A sink is one more key, with a learned score for each head and a value of zero."""
-    sink = F.pad(logits.view(1, -1, 1, 1), (0, key.shape[2]))
+    """A sink is one more key, with a value of zero. Its scores broadcast to [B, H, Lq, 1]."""
+    sink = F.pad(logits, (0, key.shape[2]))
     return (
         F.pad(key, (0, 0, 1, 0)),
         F.pad(value, (0, 0, 1, 0)),

@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+import transformers
+from torch.torch_version import TorchVersion
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import output_capturing
 
+IMPLEMENTATION_PROPERTY = "_attn_implementation"
 # Where a configuration keeps its choice. The public setter also changes every sub-configuration.
 IMPLEMENTATION_ATTRIBUTE = "_attn_implementation_internal"
 
@@ -18,9 +21,14 @@ def declares_fused_attention(model_class: type[PreTrainedModel]) -> bool:
     return model_class._supports_sdpa or model_class._supports_flash_attn
 
 
-def calls_registered_attention(model_class: type[PreTrainedModel]) -> bool:
+def can_switch_attention(model_class: type[PreTrainedModel]) -> bool:
     """transformers decides this by reading the file that defines the class."""
     return model_class._can_set_attn_implementation()
+
+
+def adds_boolean_masks(config: PreTrainedConfig) -> bool:
+    """Whether the model claims to support "sdpa", and yet adds its mask to the scores."""
+    return config.model_type == "glm_moe_dsa" and TorchVersion(transformers.__version__) < "5.15"
 
 
 def recorded_outputs() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from fastformer.huggingface.support import refusal, rules_out
+from fastformer.huggingface.support import needs_explicit_masks, refusal, rules_out
 
 # The mildest additive value in use for "masked". Its weight underflows to zero even in float64.
 _MASKED = -1e4
@@ -82,6 +82,8 @@ def create_mask(
             and q_offset + q_length == kv_offset + kv_length
         ):
             return keys if q_length == 1 else CausalPadding.of(keys, q_length)
+    if needs_explicit_masks(config_class):
+        options["allow_is_causal_skip"] = False
     options |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
     return masking_utils.sdpa_mask(
         batch_size, q_length, kv_length, mask_function=mask_function, **options

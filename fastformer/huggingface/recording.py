@@ -1,18 +1,44 @@
-"""What transformers' output hooks are recording in the current forward pass."""
+"""Whether anyone is waiting for an attention module's weights in the current forward pass."""
 
+import functools
+import inspect
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from fastformer.huggingface.internals import recorded_outputs
+from fastformer.huggingface.support import calls_registered_attention
+from fastformer.nn.swapping import assign
+
+# Present on attention modules that came from "eager": whether the model's caller wants weights.
+_ASKED = "_fastformer_weights_asked"
+
+
+def keep_weights_available(model: nn.Module, undo: ExitStack) -> None:
+    """Eager attention always returns weights, so hooks and some models read them unasked."""
+    for module in model.modules():
+        if calls_registered_attention(module):
+            assign(module, _ASKED, False, undo)
+    names = list(inspect.signature(model.forward).parameters)
+    if "output_attentions" in names and "_fastformer_attention" not in vars(model):
+        hook = functools.partial(_pass_request_down, names.index("output_attentions"))
+        undo.callback(model.register_forward_pre_hook(hook, with_kwargs=True).remove)
+
+
+def _pass_request_down(position: int, model: nn.Module, args: Any, kwargs: Any) -> None:
+    asked = bool(args[position] if position < len(args) else kwargs.get("output_attentions"))
+    for module in model.modules():
+        if getattr(module, _ASKED, asked) != asked:
+            setattr(module, _ASKED, asked)
 
 
 def wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     asked = kwargs.get("output_attentions")
     if asked is None:
         asked = getattr(getattr(module, "config", None), "output_attentions", False)
-    if asked:
+    if asked or (_ASKED in vars(module) and (vars(module)[_ASKED] or _has_users_hook(module))):
         return True
     # GPT-2 and others do not hand the argument down, so only the hooks know.
     recording = any(name.endswith("attentions") for name in recorded_outputs())
@@ -22,3 +48,8 @@ def wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     if torch._C._current_graph_task_id() == -1:
         vars(module)["_fastformer_recording"] = recording
     return vars(module).get("_fastformer_recording", False)
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    sources = (getattr(hook, "__module__", "") for hook in module._forward_hooks.values())
+    return not all(str(source).startswith(("transformers.", "fastformer.")) for source in sources)

@@ -15,6 +15,10 @@ logger = logging.getLogger("fastformer")
 TORCH_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
 _COMPUTING_METHODS = ("forward", *TORCH_BLOCKS, "feed_forward_chunk", "ff_chunk")
 
+# What `restore` reads. Both are attributes of the module, so that copies and pickles keep them.
+REPLACED = "_fastformer_replaced"  # for each assigned name, its earlier entry in `vars`, if any
+BUILT = "_built_as_twin"  # set by the constructors of `fastformer.nn`
+
 
 def fuse(module: nn.Module, fused_classes: dict[type, type]) -> bool:
     """Swap one module, given each stock class's twin. Tells whether it is fused, now or already."""
@@ -49,11 +53,13 @@ def computes_as(module: nn.Module, stock: type) -> bool:
 
 
 def assign(target: object, name: str, value: object, undo: ExitStack) -> None:
+    """Set an attribute until `undo` unwinds or, on a module, until `restore` is called."""
     attributes = vars(target)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name)
+    before = {name: attributes[name]} if name in attributes else {}
+    if isinstance(target, nn.Module) and name != REPLACED:
+        assign(target, REPLACED, {name: before} | attributes.get(REPLACED, {}), undo)
+    undo.callback(attributes.update, before)
+    undo.callback(attributes.pop, name)
     attributes[name] = value
 
 

@@ -11,7 +11,9 @@ from tests.nn.twins import accelerated, assert_near, assert_twins, ops
 backend = importlib.import_module("fastformer.huggingface")
 
 DECODERS = ("gpt2", "llama", "mistral", "gemma2", "gpt_oss")
-ENCODER_DECODERS = ("bart", "t5")
+# In older releases of transformers, T5 has only "eager" and MPNet builds its own mask.
+T5, MPNET = (["t5"], ["mpnet"]) if transformers.T5Model._supports_sdpa else ([], [])
+ENCODER_DECODERS = ("bart", *T5)
 
 
 def twins(kind, head="", **settings):
@@ -102,7 +104,7 @@ def test_a_decoder_can_be_made_bidirectional(masked):
     assert_twins(*twins("llama"), lambda m: m(ids, mask, is_causal=False)[0][real])
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "gpt_oss", "bart", "t5"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "gpt_oss", *ENCODER_DECODERS])
 def test_output_attentions(kind):
     inputs, _ = batch()
     names = ["attentions"]
@@ -170,13 +172,13 @@ def test_dropout_acts_in_training_alone():
     assert_twins(fused.eval(), stock.eval(), lambda m: m(**inputs)[0][real])
 
 
-def test_an_argument_that_would_be_ignored_is_refused():
+def test_chosen_keys_that_no_mask_holds_are_refused():
     x = torch.zeros(1, 1, 2, 4)
     with pytest.raises(NotImplementedError, match="`indices`"):
         backend.attention.attention_forward(torch.nn.Identity(), x, x, x, None, indices=x)
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mpnet"])
+@pytest.mark.parametrize("kind", ["bloom", *MPNET])
 def test_a_model_that_would_misread_the_mask_is_refused(kind):
     with pytest.warns(UserWarning, match='supports only "eager"'):
         model = build(kind, attention="fastformer")
@@ -197,7 +199,7 @@ def test_other_models_and_other_back_ends_do_not_warn():
 
 
 class TestAccelerate:
-    @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "t5"])
+    @pytest.mark.parametrize("kind", ["gpt2", "gemma2", *T5])
     def test_swaps_attention_alone(self, kind):
         stock, (inputs, real) = build(kind), batch()
         if kind == "t5":

@@ -115,7 +115,7 @@ class TestSkipPadding:
         expected = stock(**batch()[0], output_hidden_states=[1]).hidden_states
         shapes = [[getattr(h, "shape", None) for h in states] for states in (picked, expected)]
         assert shapes[0] == shapes[1]
-        assert set(shapes[0]) == {None, (3, 7, WIDTH)}
+        assert set(shapes[0]) - {None} == {(3, 7, WIDTH)}  # older releases keep every layer's
         assert assert_twins(fused, stock, at_real_positions()) == PACKED
 
     def test_without_a_mask_nothing_is_packed(self):

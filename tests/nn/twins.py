@@ -1,6 +1,7 @@
 """Comparing a fused model with its stock twin."""
 
 import copy
+import pickle
 from collections import Counter
 
 import torch
@@ -49,6 +50,16 @@ def assert_twins(fused, stock, run, tolerance=2e-5):
     theirs.backward(direction)
     assert_same_gradients(fused, stock, tolerance)
     return ops(calls)
+
+
+def assert_untouched(model, stock):
+    def describe(module):
+        hooks = [len(table) for name, table in vars(module).items() if name.startswith("_forward")]
+        config = getattr(module, "config", None)
+        return type(module), set(vars(module)), hooks, config and vars(config)
+
+    assert list(map(describe, model.modules())) == list(map(describe, stock.modules()))
+    assert b"fastformer" not in pickle.dumps(model)
 
 
 def ops(calls):
