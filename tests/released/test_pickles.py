@@ -36,6 +36,9 @@ class Placeholder(torch.nn.Module):
     def __init__(self, *_):
         super().__init__()
 
+    def __setstate__(self, state):
+        self.__init__()
+
 
 def load_forgivingly(path):
     """Also tells whether all was found. Only what other packages have removed may be missing."""
