@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = (
     ("__main__",),
     ("cli",),
-    ("recipes", "bench"),
+    ("recipes", "bench", "flash_attn"),
     ("",),
     ("acceleration",),
     ("models", "huggingface"),
