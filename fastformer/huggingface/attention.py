@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.huggingface.masks import compact
+from fastformer.blocks.layout import Layout
+from fastformer.huggingface.flattening import same_example
+from fastformer.huggingface.masks import Cross, describe, flattened
 from fastformer.huggingface.recording import wants_weights
 from fastformer.huggingface.support import NAME, branches_on_sdpa
-from fastformer.nn.packing import attend
 
 # The keys that sparse attention has chosen. Most models also write them into the mask.
 _SELECTIONS = ("indices", "block_indices")
@@ -20,7 +21,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | Layout | Cross | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -30,7 +31,10 @@ def attention_forward(
     sinks: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """[B, H, L, D] inputs to a [B, Lq, H, Dv] output, and the weights if they are asked for."""
+    """[B, H, L, D] inputs to a [B, Lq, H, Dv] output, and the weights if they are asked for.
+
+    Packed tokens come as one row. Their `position_bias` may be a table of `relative_bias`.
+    """
     for name in _SELECTIONS:
         if kwargs.get(name) is not None and (
             attention_mask is None or branches_on_sdpa(type(module))
@@ -41,53 +45,97 @@ def attention_forward(
             )
     if query.shape[0] != key.shape[0]:  # learned queries are shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    query_length, key_length = query.shape[2], key.shape[2]
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    sinks = sinks if s_aux is None else s_aux.view(1, -1, 1, 1)
+    return_weights = wants_weights(module, kwargs)
+    options: dict[str, Any] = {
+        "softcap": softcap,
+        "dropout_p": dropout if module.training else 0.0,
+        "scale": scaling,
+    }
+    shape = query.shape
+
+    if isinstance(attention_mask, Layout):
+        queries = keys = attention_mask
+    elif isinstance(attention_mask, Cross):
+        queries, keys = attention_mask
+    else:
+        keys = _layout_of_keys(module, query, key, attention_mask, is_causal, kwargs)
+        if keys.cu_seqlens is None:
+            queries = keys
+        elif position_bias is None and sinks is None and not return_weights:
+            queries = keys
+            query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+        else:
+            mask = same_example(keys, shape[1])
+            queries = keys = Layout(*shape[:2], mask=mask, causal=keys.causal, window=keys.window)
+
+    if position_bias is not None:
+        if position_bias.dim() != 2 or keys.rows is None:
+            keys = keys.restricted(position_bias)
+        elif position_bias.numel():
+            options["relative_bias"] = position_bias
+    if sinks is None:
+        out, weights = queries.attend(query, key, value, keys, return_weights, **options)
+    else:
+        tensors = query, key, value, sinks
+        out, weights = _attend_with_sinks(queries, keys, *tensors, return_weights, options)
+    return out.contiguous().view(*shape[:3], out.shape[-1]), weights
+
+
+def _layout_of_keys(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    is_causal: bool | None,
+    arguments: dict[str, Any],
+) -> Layout:
+    batch, query_length, key_length = query.shape[0], query.shape[1], key.shape[1]
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-
-    mask, bias, causal = None, position_bias, False
-    if attention_mask is not None:
-        given, causal = compact(attention_mask)
-        if given.dtype == torch.bool:
-            mask = given
-        else:
-            bias = given if bias is None else bias + given
-    elif is_causal and query_length > 1:
-        causal = True
-        if key_length != query_length:  # aligned top-left: the rest of a static cache is empty
-            ones = query.new_ones((query_length, key_length), dtype=torch.bool)
-            mask, causal = ones.tril(), False
-    sinks = sinks if s_aux is None else s_aux.view(1, -1, 1, 1)
-    if sinks is not None:
-        key, value, mask, bias = _prepend_sink(sinks, key, value, mask, bias)
-    if bias is not None and bias.dtype != query.dtype:
-        bias = bias.float()
-
-    out, weights = attend(
-        query,
-        key,
-        value,
-        wants_weights(module, kwargs),
-        mask=mask,
-        bias=bias,
-        causal=causal,
-        softcap=softcap,
-        dropout_p=dropout if module.training else 0.0,
-        scale=scaling,
-    )
-    if weights is not None and sinks is not None:
-        weights = weights[..., 1:]
-    return out.transpose(1, 2).contiguous(), weights
+    if mask is not None:
+        layout = describe(mask) if mask.ndim == 4 else Layout(batch, key_length).restricted(mask)
+    elif not is_causal or query_length == 1:
+        layout = Layout(batch, key_length)
+    elif key_length == query_length:
+        layout = Layout(batch, key_length, causal=True)
+    else:  # aligned top-left: the rest of a static cache is empty
+        ones = query.new_ones((1, 1, query_length, key_length), dtype=torch.bool)
+        return Layout(batch, key_length, mask=ones.tril())
+    if batch == 1 and query_length == key_length and layout.cu_seqlens is None:
+        return flattened(layout, arguments)
+    return layout
 
 
-def _prepend_sink(
-    logits: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+def _attend_with_sinks(
+    queries: Layout,
+    keys: Layout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    logits: Tensor,
+    return_weights: bool,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
     """A sink is one more key, with a value of zero. Its scores broadcast to [B, H, Lq, 1]."""
-    sink = F.pad(logits, (0, key.shape[2]))
-    return (
-        F.pad(key, (0, 0, 1, 0)),
-        F.pad(value, (0, 0, 1, 0)),
-        None if mask is None else F.pad(mask, (1, 0), value=True),
-        sink if bias is None else sink + F.pad(bias, (1, 0)),
+    if keys.real is not None:
+        key, value = keys.unpack(key[0]), keys.unpack(value[0])
+        keys = keys.restricted(keys.real[:, None, None])
+    length = key.shape[1]
+    if keys.window is not None:  # which would leave the sink behind
+        rows = query.shape[1] if queries.real is None else queries.length
+        left, right = (length if side is None else side for side in keys.window)
+        band = torch.ones(rows, length, dtype=torch.bool, device=key.device)
+        keys = keys.restricted(band.triu(length - rows - left).tril(length - rows + right))
+    sink = F.pad(logits, (0, length))
+    extended = Layout(
+        key.shape[0],
+        length + 1,
+        mask=None if keys.mask is None else F.pad(keys.mask, (1, 0), value=True),
+        bias=sink if keys.bias is None else sink + F.pad(keys.bias, (1, 0)),
+        causal=keys.causal,
     )
+    key, value = (F.pad(t, (0, 0, 0, 0, 1, 0)) for t in (key, value))
+    out, weights = queries.attend(query, key, value, extended, return_weights, **options)
+    return out, None if weights is None else weights[..., 1:]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from fastformer.huggingface.attention import attention_forward
-from fastformer.huggingface.masks import real_tokens
+from fastformer.huggingface.masks import padding_of
 from fastformer.huggingface.recording import recorded_outputs, wants_weights
 from fastformer.huggingface.support import NAME
 from fastformer.nn import fusion
@@ -175,10 +175,10 @@ class Encoder(Part):
             for layer in self.layer
         ):
             warn_not_packed("a layer has its own forward")
-        elif (real := real_tokens(attention_mask)) is None:
+        elif (found := padding_of(attention_mask)) is None or found[1]:
             warn_not_packed("attention_mask does more than remove padding")
         else:
-            return Packing.of(real.expand(hidden_states.shape[:2]))
+            return Packing.of(found[0].expand(hidden_states.shape[:2]))
         return None
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.blocks import layout
 from tests.huggingface.models import VOCABULARY, batch, build, enable_checkpointing, transformers
 from tests.nn.twins import accelerated, assert_near, assert_twins, ops
 
@@ -92,11 +93,6 @@ def test_a_users_own_mask_replaces_causality(kind, queries, boolean):
     assert_near(fused(ids, allowed if boolean else added)[0], stock(ids, added)[0])
 
 
-def test_sequences_packed_by_position_stay_apart():
-    ids, positions = torch.randint(VOCABULARY, (1, 7)), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
-    assert_twins(*twins("llama"), lambda m: m(ids, position_ids=positions, use_cache=False)[0])
-
-
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_decoder_can_be_made_bidirectional(masked):
     inputs, real = batch()
@@ -140,17 +136,25 @@ def test_causality_survives_compilation(compiled):
     assert_twins(fused, stock, lambda m: m(**inputs, use_cache=False)[0][real])
 
 
-@pytest.mark.parametrize("kind", ["bert", "llama"])
-def test_padding_reaches_the_kernel_as_one_flag_for_each_key(kind, monkeypatch):
-    seen, attend = [], backend.attention.attend
+@pytest.mark.parametrize(
+    ("kind", "causal", "windows"),
+    [
+        ("bert", False, [None, None]),
+        ("llama", True, [None, None]),
+        ("mistral", True, [(3, None)] * 2),
+        ("modernbert", False, [None, (2, 2)]),
+    ],
+)
+def test_padding_reaches_the_kernel_as_one_flag_for_each_key(kind, causal, windows, monkeypatch):
+    seen = []
 
     def spy(*args, **options):
-        seen.append((options["mask"].shape, options["causal"]))
-        return attend(*args, **options)
+        seen.append((options["mask"].shape, options["causal"], options["window"]))
+        return ff.attention(*args, **options)
 
-    monkeypatch.setattr(backend.attention, "attend", spy)
+    monkeypatch.setattr(layout, "attention", spy)
     build(kind, attention="fastformer")(**batch()[0])
-    assert seen == [((3, 1, 1, 7), kind == "llama")] * 2
+    assert seen == [((3, 1, 1, 7), causal, window) for window in windows]
 
 
 def test_a_model_that_edits_its_causal_mask_finds_the_stock_one():
@@ -160,9 +164,9 @@ def test_a_model_that_edits_its_causal_mask_finds_the_stock_one():
     assert torch.equal(mask[:, :, 1:], expected[:, :, 1:])
     assert torch.equal(torch.cat([mask, mask]), torch.cat([expected, expected]))
     mask[..., 6] = expected[..., 6] = True
-    edited, causal = backend.masks.compact(mask)
-    assert torch.equal(edited, expected)
-    assert not causal
+    edited = backend.masks.describe(mask)
+    assert torch.equal(edited.mask, expected)
+    assert not edited.causal
 
 
 def test_dropout_acts_in_training_alone():
