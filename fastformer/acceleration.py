@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _WHAT_A_FLAG_NEEDS = {
     "skip_padding": "torch.nn.TransformerEncoder or encoder of the BERT family",
-    "skip_logits": "masked-LM model of the BERT family",
+    "skip_logits": "language model of transformers' with its stock forward",
 }
 
 
@@ -28,8 +28,8 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
 
     Args:
         skip_padding: run encoder stacks on the real tokens alone; padded positions give zeros.
-        skip_logits: a masked-LM model in training mode, given labels, uses the fused loss and
-            returns no logits.
+        skip_logits: a causal, masked or sequence-to-sequence language model in training mode,
+            given labels, uses the fused loss and returns no logits.
     """
     _check_model(model)
     flags = {"skip_padding": skip_padding, "skip_logits": skip_logits}
@@ -45,11 +45,11 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         left_alone = []
         if any(map(_is_from_transformers, modules)):
             try:
-                from fastformer.huggingface import implementation, swaps
+                from fastformer.huggingface import implementation, losses, swaps
             except ImportError as error:
                 left_alone.append(f"transformers' modules stay as they are: {error}")
             else:
-                fused_classes = fused_classes | swaps.FUSED_CLASSES
+                fused_classes = fused_classes | swaps.FUSED_CLASSES | losses.fused_classes(model)
                 names, left_alone = implementation.swap_attention(model, undo)
                 swapped.update(f"attention of {name}" for name in names)
 

@@ -17,6 +17,10 @@ import torch
 
 # Both sides are relative to the package.
 MOVED = {
+    "huggingface.masked_lm.BertMaskedLM": "huggingface.losses.LanguageModel",
+    "huggingface.masked_lm.BertPreTraining": "huggingface.losses.LanguageModel",
+    "huggingface.masked_lm.DistilBertMaskedLM": "huggingface.losses.LanguageModel",
+    "huggingface.masked_lm.RobertaMaskedLM": "huggingface.losses.LanguageModel",
     "models.bert.BertForPreTraining": "models.bert.model.BertForPreTraining",
     "models.bert.BertForSequenceClassification": "models.bert.model.BertForSequenceClassification",
     "models.bert.BertForTokenClassification": "models.bert.model.BertForTokenClassification",

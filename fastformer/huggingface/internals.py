@@ -31,6 +31,11 @@ def adds_boolean_masks(config: PreTrainedConfig) -> bool:
     return config.model_type == "glm_moe_dsa" and TorchVersion(transformers.__version__) < "5.15"
 
 
+def has_own_loss_function(model: PreTrainedModel) -> bool:
+    """Whether one was assigned to `loss_function`. Reading that logs a warning for some heads."""
+    return hasattr(model, "_loss_function")
+
+
 def recorded_outputs() -> dict[str, Any]:
     """A list that the hooks fill, under the name of each output that the caller asked for."""
     collector = output_capturing._active_collector

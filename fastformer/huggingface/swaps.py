@@ -5,7 +5,7 @@ from transformers.models.distilbert import modeling_distilbert
 from transformers.models.roberta import modeling_roberta
 from transformers.models.xlm_roberta import modeling_xlm_roberta
 
-from fastformer.huggingface import bert, masked_lm
+from fastformer.huggingface import bert
 
 _BERT_PARTS = {
     "Encoder": bert.Encoder,
@@ -32,9 +32,4 @@ FUSED_CLASSES: dict[type, type] = {
     modeling_distilbert.TransformerBlock: bert.DistilLayer,
     modeling_distilbert.DistilBertSelfAttention: bert.DistilSelfAttention,
     modeling_distilbert.FFN: bert.DistilFeedForward,
-    modeling_bert.BertForMaskedLM: masked_lm.BertMaskedLM,
-    modeling_bert.BertForPreTraining: masked_lm.BertPreTraining,
-    modeling_roberta.RobertaForMaskedLM: masked_lm.RobertaMaskedLM,
-    modeling_xlm_roberta.XLMRobertaForMaskedLM: masked_lm.RobertaMaskedLM,
-    modeling_distilbert.DistilBertForMaskedLM: masked_lm.DistilBertMaskedLM,
 }
