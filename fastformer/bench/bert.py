@@ -22,7 +22,7 @@ from fastformer.bench.workload import OURS
 
 SORTED, ACCELERATED = "stock-sorted", "ff.accelerate"
 _SENTENCE_BATCHES = 3
-_MASKED_SHARE = 0.15
+MASKED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class BertPreTraining(_OwnBertStep):
     architecture = "BertForPreTraining"
 
     def _labelled(self, length: int) -> int:
-        return round(_MASKED_SHARE * length)
+        return round(MASKED_SHARE * length)
 
     def _inputs(self, batch: Batch) -> Inputs:
         inputs = super()._inputs(batch)

@@ -49,6 +49,13 @@ class TrainingStep(Workload):
         """Our parameters, so ordered that end to end they are the stock model's."""
         return [ours.get_parameter(name) for name, _ in stock.named_parameters()]
 
+    def without_dropout(self, model: nn.Module) -> nn.Module:
+        """In training mode all the same, where a model may take another path than in `eval`."""
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        return model.train()
+
     def contender(self, name: str, device: torch.device) -> Contender:
         model = self.build(name, device).train()
         batches = [_on_device(inputs, device) for inputs in self.inputs(name)]
@@ -81,16 +88,19 @@ class TrainingStep(Workload):
         """The loss and the whole gradient of a few rows, without dropout, against stock in fp32."""
         inputs = self.inputs(OURS)[0]
         fewest_rows = 2 if "attention_mask" in inputs else 1
-        rows = max(fewest_rows, _CHECKED_TOKENS // inputs["input_ids"].shape[1])
+        main_input = next(iter(inputs))
+        rows = max(fewest_rows, _CHECKED_TOKENS // inputs[main_input][0].numel())
         inputs = _on_device(_first_rows(inputs, rows), device)
-        stock, ours = (_without_dropout(self.build(name, device)) for name in (STOCK, OURS))
+        stock, ours = (self.without_dropout(self.build(name, device)) for name in (STOCK, OURS))
 
         def evaluate(
             model: nn.Module, weights: Sequence[Tensor], dtype: torch.dtype
         ) -> tuple[float, Tensor]:
             with precision(device, dtype):
                 loss = self.loss(model, inputs)
-            gradients = torch.autograd.grad(loss * 256, weights)  # fp16 needs a scale
+            weights = [weight for weight in weights if weight.requires_grad]
+            scaled = loss * 256  # as fp16 needs
+            gradients = torch.autograd.grad(scaled, weights, materialize_grads=True)
             return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
 
         stock_weights = list(stock.parameters())
@@ -109,7 +119,7 @@ class TrainingStep(Workload):
             Comparison("loss", loss_error, 2 * loss_slack + floor(self.dtype)),
             Comparison("relative gradient", gradient_error, gradient_bound),
         ]
-        size = "x".join(map(str, inputs["input_ids"].shape))
+        size = "x".join(map(str, inputs[main_input].shape))
         return Verdict(comparisons, size, {"our loss": our_loss, "stock loss": stock_loss})
 
 
@@ -139,14 +149,6 @@ def weight_bytes(model: nn.Module) -> int:
 
 def precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
-
-
-def _without_dropout(model: nn.Module) -> nn.Module:
-    """In training mode all the same, where a model may take another path than in `eval`."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-    return model.train()
 
 
 def _norm(vector: Tensor) -> float:

@@ -103,7 +103,7 @@ def _figures(measured: Measurement) -> tuple[str, ...]:
         _rounded(measured.seconds * 1000),
         "" if measured.spread is None else f"{measured.spread:.0%}",
         *("" if size is None else f"{size / 2**20:.0f}" for size in sizes),
-        f"{measured.share_of_ceiling:.0%}",
+        f"{measured.share_of_ceiling:.0%}" if measured.share_of_ceiling else "",
     )
 
 

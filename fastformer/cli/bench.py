@@ -12,7 +12,7 @@ from typing import Any
 from fastformer.bench import catalog, chart, machine, report, runner, tables
 from fastformer.bench.runner import Result
 from fastformer.bench.workload import Label
-from fastformer.cli import bench_data, options
+from fastformer.cli import bench_data, bench_model, options
 from fastformer.cli.options import UsageError
 
 Report = tuple[dict[str, Any], list[Result]]  # the machine's facts, and the rows
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show or draw a report saved from --json, and time nothing",
     )
     bench_data.add_arguments(parser)
+    bench_model.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,8 +77,9 @@ def _time(args: argparse.Namespace) -> Report | None:
     if not 0 <= seconds < math.inf:
         raise UsageError(f"--seconds must be finite and not negative, not {seconds}")
     device = options.set_up_device(args)
-    data = bench_data.sentences(args), bench_data.pairs(args)
-    offered = catalog.benchmarks(device, options.chosen_dtypes(args), args.quick, *data)
+    if (offered := bench_model.plan(args)) is None:
+        data = bench_data.sentences(args), bench_data.pairs(args)
+        offered = catalog.benchmarks(device, options.chosen_dtypes(args), args.quick, *data)
     plan = options.select(offered, args.patterns)
     baselines = sorted({name for workload in plan for name in workload.baselines(device)})
     for name in args.without:

@@ -8,6 +8,7 @@ the steps as they were written.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,11 @@ from torch import Tensor, nn
 
 from fastformer.ops.arguments import autocast_dtype
 from fastformer.ops.cross_entropy import linear_cross_entropy
+
+_LOSS_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
+_ADDITIONS = (Tensor.add, Tensor.__add__, Tensor.__radd__)
+# Python looks for operators on the class, where __getattr__ does not answer.
+_OTHER_OPERATORS = "setitem len iter neg sub rsub rtruediv pow matmul lt le gt ge eq ne"
 
 
 class Formula(NamedTuple):
@@ -51,7 +57,8 @@ class DeferredLogits:
 
     def __init__(self, head: Head, formula: Formula, step: tuple[Any, ...] | None) -> None:
         self._head, self._formula, self._step = head, formula, step
-        self._grad_enabled, self._computed = torch.is_grad_enabled(), None
+        self._grad_enabled = torch.is_grad_enabled()
+        self._computed: Any = None
         self.shape = torch.Size((*formula.rows.shape[:-1], formula.weight.shape[0]))
         self.ndim, self.dtype, self.device = len(self.shape), formula.dtype, formula.rows.device
 
@@ -78,10 +85,10 @@ class DeferredLogits:
         if args and isinstance(args[0], cls):
             if func is torch.tanh:
                 return args[0].tanh(**kwargs)
-            if func in (torch.add, Tensor.add) and not kwargs:  # the compiler's way to write +
-                return args[0].__add__(args[1])
             if func is F.cross_entropy:
                 return args[0]._cross_entropy(*args[1:], **kwargs)
+        elif func in _ADDITIONS and isinstance(args[1], cls) and not kwargs:
+            return args[1].__add__(args[0])  # the compiler turns `logits + bias` round
         return _run(func, args, kwargs)
 
     def _cross_entropy(self, target: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -100,10 +107,10 @@ class DeferredLogits:
             rows, bias = rows * scale, None if bias is None else bias * scale
         options = {name: value for name, value in options.items() if name in _LOSS_OPTIONS}
         self._head.gave_loss = True
-        return linear_cross_entropy(rows, weight, target, linear_bias=bias, **options)
-
-
-_LOSS_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
+        # Autocast is the op's way to give an fp32 loss for half-precision weights.
+        widened = dtype != weight.dtype and not autocast_dtype(rows.device)
+        with torch.autocast(rows.device.type, weight.dtype) if widened else nullcontext():
+            return linear_cross_entropy(rows, weight, target, linear_bias=bias, **options)
 
 
 def _run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,7 +175,7 @@ def _no_rule(f: Formula, *args: Any) -> None:
     return None
 
 
-def _method(function: Callable[..., Any], rule: Callable[..., Formula | None]) -> Any:
+def _method(function: Any, rule: Any) -> Any:
     def method(self: DeferredLogits, *args: Any, **kwargs: Any) -> Any:
         step = function, (self, *args), kwargs
         formula = None if self._head.gave_logits else rule(self._formula, *args, **kwargs)
@@ -190,10 +197,9 @@ for _name, _function, _rule in (
     ("__truediv__", operator.truediv, _divide),
     ("__add__", operator.add, _add),
     ("__radd__", operator.add, _add),
-    # Python looks for operators on the class, where __getattr__ does not answer.
     *(
         (f"__{name}__", getattr(Tensor, f"__{name}__"), _no_rule)
-        for name in "setitem len iter neg sub rsub rtruediv pow matmul lt le gt ge eq ne".split()
+        for name in _OTHER_OPERATORS.split()
     ),
 ):
     setattr(DeferredLogits, _name, _method(_function, _rule))

@@ -47,7 +47,7 @@ class LanguageModel(nn.Module):
                 return _without_logits(self, stock_forward, source, args, kwargs)
             return stock_forward(self, *args, **kwargs)
 
-        cls.forward = forward  # type: ignore[method-assign]
+        cls.forward = forward
 
 
 def fused_classes(root: nn.Module) -> dict[type, type]:
