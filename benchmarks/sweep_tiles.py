@@ -14,9 +14,15 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fastformer.backends.cuda import attention, cards, launch, tiles
+from fastformer.backends.cuda import BACKEND, cards, launch, tiles
 from fastformer.backends.cuda.tiles import Direction, Row, Tile
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.reference.attention import (
+    UNBOUNDED,
+    Inputs,
+    Options,
+    Request,
+    empty_outputs,
+)
 from fastformer.bench.timing import time_in_turn
 
 
@@ -38,33 +44,24 @@ def candidates(row: Row, direction: Direction, architecture: int) -> Iterator[Ti
 
 
 class Workload:
-    def __init__(self, problem: AttentionProblem, row: Row) -> None:
-        self.problem, self.row = problem, row
-        self.outputs = problem.empty_outputs(problem.query.dtype != torch.float32)
+    def __init__(self, inputs: Inputs, options: Options, row: Row) -> None:
+        self.inputs, self.request, self.row = inputs, Request.of(inputs, options), row
+        self.outputs = empty_outputs(
+            inputs.query, inputs.value, self.request.dtype != torch.float32
+        )
         self.grad_out = torch.randn_like(self.outputs[0])
-        self.grads = [torch.empty_like(tensor) for tensor in problem[:3]]
+        self.grads = [torch.empty_like(tensor) for tensor in inputs[:3]]
 
     def runner(self, direction: Direction, tile: Tile) -> Callable[[], list[Tensor]]:
-        row, (grad_query, grad_key, grad_value) = self.row, self.grads
-        table = (
-            row._replace(forward=tile) if direction == "forward" else row._replace(backward=tile),
-        )
+        with mock.patch.object(tiles, "TABLE", (self.row._replace(**{direction: tile}),)):
+            plan = BACKEND.plan(self.request)
 
         def run() -> list[Tensor]:
-            with mock.patch.object(tiles, "TABLE", table):
-                if direction == "forward":
-                    attention.forward(self.problem, *self.outputs)
-                    return [self.outputs[0]]
-                attention.backward(
-                    self.problem,
-                    *self.outputs,
-                    self.grad_out,
-                    grad_query,
-                    grad_key,
-                    grad_value,
-                    None,
-                )
-                return self.grads
+            if direction == "forward":
+                plan.forward(self.inputs, *self.outputs)
+                return [self.outputs[0]]
+            plan.backward(self.inputs, *self.outputs, self.grad_out, *self.grads, None)
+            return self.grads
 
         return run
 
@@ -87,7 +84,7 @@ class Workload:
 
 
 def fastest(workload: Workload, direction: Direction, seconds: float) -> Tile:
-    device = workload.problem.query.device
+    device = workload.inputs.query.device
     usable = {}
     for tile in candidates(workload.row, direction, launch.architecture(device)):
         if fault := workload.fault(direction, tile):
@@ -124,16 +121,18 @@ def main() -> None:
     for head_size in arguments.head_sizes:
         print(f"head size {head_size}")
         query, key, value = torch.randn(3, *arguments.shape, head_size, device=device, dtype=dtype)
-        problem = AttentionProblem(
+        inputs = Inputs(
             query,
             key,
             value,
             seed=torch.ones(1, dtype=torch.int64, device=device) if arguments.dropout else None,
+        )
+        options = Options(
             window_right=0 if arguments.causal else UNBOUNDED,
             scale=head_size**-0.5,
             dropout_p=arguments.dropout,
         )
-        workload = Workload(problem, tiles.choose(architecture, dtype, head_size))
+        workload = Workload(inputs, options, tiles.choose(architecture, dtype, head_size))
         best = [fastest(workload, each, arguments.seconds) for each in workload.row.passes()]
         print(Row(architecture, (dtype,), head_size, *best))
 

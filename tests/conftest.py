@@ -7,11 +7,13 @@ TRITON_INTERPRET=1 pytest tests/ops --backend triton
 """
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends import plans
 from fastformer.backends.choice import kernels
 from fastformer.ops.operator import Operator
 from tests import targets
@@ -90,6 +92,12 @@ def _start_with_long_tests(items, workers):
         items[worker * share : worker * share] = long[worker::workers]
 
 
+@pytest.fixture(autouse=True)
+def _no_plans_yet():
+    """Tests replace parts of back ends, which plans and checked calls hold on to."""
+    plans.forget()
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     """Forces one back end for the test, with every result poisoned before a kernel fills it."""
@@ -108,13 +116,15 @@ def backend(request, monkeypatch):
         yield target
 
 
-def _run_poisoned(operator, *args):
-    outputs = operator._allocate(*args)
-    for output in outputs:
-        if output is not None:
-            output.fill_(math.nan)
-    operator._fill(outputs, *args)
-    return outputs
+def _run_poisoned(operator, *args, run=Operator._run):
+    def allocate(*args):
+        outputs = operator._allocate(*args)
+        for output in outputs:
+            if output is not None:
+                output.fill_(math.nan)
+        return outputs
+
+    return run(SimpleNamespace(**vars(operator) | {"_allocate": allocate}), *args)
 
 
 @pytest.fixture(params=targets.DTYPES)

@@ -1,4 +1,4 @@
-"""dropout(activation(projected + bias)): all that lies between a feed-forward's two products."""
+"""dropout(activation(projected)): all that lies between a feed-forward's two products."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from fastformer.triton_kernels.numerics import LOG2_E, device_function
 from fastformer.triton_kernels.rows import (
     Tile,
     load_tile,
-    load_vector,
     store_partial_sum,
     store_tile,
     tile_at,
@@ -24,7 +23,6 @@ _GELU_CUBIC = tl.constexpr(0.044715)
 
 class Inputs(NamedTuple):
     projected: View
-    bias: View | None
     dropout: Dropout | None
     keep_scale: tl.tensor
     rows: tl.tensor
@@ -71,10 +69,7 @@ def _activate(
     inputs: Inputs, tile: Tile, chunk: tl.tensor, tiling: tl.constexpr, activation: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The hidden layer and its derivative, both after dropout."""
-    x = load_tile(inputs.projected, tile)
-    if inputs.bias is not None:
-        x += load_vector(inputs.bias, tile, tiling)
-    value, slope = _value_and_slope(x, activation)
+    value, slope = _value_and_slope(load_tile(inputs.projected, tile), activation)
     value, slope = value * inputs.keep_scale, slope * inputs.keep_scale
     if inputs.dropout is not None:
         kept = kept_in_rows(inputs.dropout, tile.rows, chunk * tiling.columns, tiling.columns)

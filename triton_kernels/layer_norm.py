@@ -22,13 +22,13 @@ from fastformer.triton_kernels.view import View
 
 
 class Inputs(NamedTuple):
-    x: View
+    x: View | None
     residual: View | None
     weight: View | None
     dropout: Dropout | None
     keep_scale: tl.tensor
     rows: tl.tensor
-    stats: tl.tensor  # fp32 [rows, 2]: the mean and 1/√(variance + eps)
+    stats: tl.tensor  # fp32 [rows, 2]: the mean and 1/√(variance + eps); None without a norm
 
 
 @device_function
@@ -55,8 +55,21 @@ def _load_sum(
 
 
 @triton.jit
+def dropout_and_add(inputs: Inputs, total: View, tiling: tl.constexpr) -> None:
+    band, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
+    tile = tile_at(band, chunk, inputs.rows, tiling)
+    store_tile(total, tile, _load_sum(inputs, None, tile, chunk, tiling))
+
+
+@triton.jit
 def layer_norm_forward(
-    inputs: Inputs, bias: View, eps: tl.tensor, out: View, total: View, tiling: tl.constexpr
+    inputs: Inputs,
+    bias: View,
+    eps: tl.tensor,
+    out: View,
+    total: View,
+    copy: View,
+    tiling: tl.constexpr,
 ) -> None:
     band = tl.program_id(0)
     tile = tile_at(band, 0, inputs.rows, tiling)
@@ -88,6 +101,8 @@ def layer_norm_forward(
         if bias is not None:
             result += load_vector(bias, tile, tiling)
         store_tile(out, tile, result)
+        if copy is not None:
+            store_tile(copy, tile, result)
 
 
 @device_function
@@ -143,6 +158,7 @@ def layer_norm_backward(
     grad_residual: View,
     weight_sums: View,  # fp32 [parts, width]
     bias_sums: View,
+    x_sums: View,
     parts: tl.tensor,
     tiling: tl.constexpr,
     summed: tl.constexpr,  # `x` is the sum that the forward pass wrote
@@ -150,28 +166,35 @@ def layer_norm_backward(
     """A program takes every `parts`-th band of rows, and keeps its column sums in registers."""
     part, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
     weight_sum = tl.full((tiling.rows, tiling.columns), 0, tl.float32)
-    bias_sum = weight_sum
+    bias_sum, x_sum = weight_sum, weight_sum
     for band in range(part, (inputs.rows + (tiling.rows - 1)) // tiling.rows, parts):
         tile = tile_at(band, chunk, inputs.rows, tiling)
-        normal, grad, weighted, inverse_deviation = _load_backward(
-            inputs, grad_out, tile, chunk, tiling, summed
-        )
-        weight_sum += grad * normal
-        bias_sum += grad
-        if row_sums is None:
-            along, plain = tl.sum(weighted * normal, 1)[:, None], tl.sum(weighted, 1)[:, None]
+        if inputs.stats is None:
+            grad_sum = load_tile(grad_total, tile)
         else:
-            along = tl.load(row_sums + tile.rows * 2, tile.rows < inputs.rows, other=0)
-            plain = tl.load(row_sums + tile.rows * 2 + 1, tile.rows < inputs.rows, other=0)
-        grad_sum = (
-            weighted - normal * (along / tiling.width) - plain / tiling.width
-        ) * inverse_deviation
-        if grad_total is not None:
-            grad_sum += load_tile(grad_total, tile)
+            normal, grad, weighted, inverse_deviation = _load_backward(
+                inputs, grad_out, tile, chunk, tiling, summed
+            )
+            weight_sum += grad * normal
+            bias_sum += grad
+            if row_sums is None:
+                along, plain = tl.sum(weighted * normal, 1)[:, None], tl.sum(weighted, 1)[:, None]
+            else:
+                along = tl.load(row_sums + tile.rows * 2, tile.rows < inputs.rows, other=0)
+                plain = tl.load(row_sums + tile.rows * 2 + 1, tile.rows < inputs.rows, other=0)
+            grad_sum = (
+                weighted - normal * (along / tiling.width) - plain / tiling.width
+            ) * inverse_deviation
+            if grad_total is not None:
+                grad_sum += load_tile(grad_total, tile)
         if grad_residual is not None:
             store_tile(grad_residual, tile, grad_sum)
         if grad_x is not None:
-            store_tile(grad_x, tile, _dropped(grad_sum, inputs, tile, chunk, tiling))
+            grad_sum = _dropped(grad_sum, inputs, tile, chunk, tiling)
+            store_tile(grad_x, tile, grad_sum)
+            x_sum += grad_sum
+    if x_sums is not None:
+        store_partial_sum(x_sums, part, tile_columns(chunk, tiling), x_sum, tiling)
     if weight_sums is not None:
         store_partial_sum(weight_sums, part, tile_columns(chunk, tiling), weight_sum, tiling)
     if bias_sums is not None:

@@ -83,11 +83,15 @@ def finish_column_sums(
     first_result: View,
     second_partial_sums: View,
     second_result: View,
+    third_partial_sums: View,
+    third_result: View,
     parts: tl.tensor,
     tiling: tl.constexpr,
 ) -> None:
-    """Adds the programs' partial sums in a fixed order. Either pair may be None."""
+    """Adds the programs' partial sums in a fixed order. Any pair may be None."""
     if first_result is not None:
         _finish_sum(first_partial_sums, first_result, parts, tiling)
     if second_result is not None:
         _finish_sum(second_partial_sums, second_result, parts, tiling)
+    if third_result is not None:
+        _finish_sum(third_partial_sums, third_result, parts, tiling)

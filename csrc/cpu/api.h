@@ -1,8 +1,9 @@
-// What the binding and the kernels share. The problems mirror fastformer/backends/problems.py,
-// which states their contracts; the op layer has checked every shape before a pointer gets here.
+// What the binding and the kernels share. fastformer/backends/reference states each op's
+// contract; the op layer has checked every shape before a pointer gets here.
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 namespace ff {
 
@@ -64,17 +65,18 @@ struct LayerNormProblem {
 };
 
 struct LayerNormOutputs {
-  Tensor out, total, stats;
+  Tensor out, total, stats, copy;
 };
 
 struct LayerNormGradients {
-  Tensor out, total, x, residual, weight, bias;
+  Tensor out, total, x, residual, weight, bias, x_sums;
 };
 
 enum class Activation { kRelu, kGelu, kGeluTanh, kSilu };
+constexpr const char* kActivationNames[] = {"relu", "gelu", "gelu_tanh", "silu"};
 
 struct ActivationProblem {
-  Tensor projected, bias;
+  Tensor projected;
   Activation activation;
   Dropout dropout;
 };
@@ -103,6 +105,7 @@ struct Kernels {
                               const Tensor& grad_bias, int);
   void (*cross_entropy)(const CrossEntropyProblem&, const Tensor& losses, const Tensor& row_scale,
                         int);
+  void (*column_sums)(const Tensor& matrix, const Tensor& sums, int);
   void (*matmul)(const MatmulProblem&, const Tensor& out, int);
   // Runs multiply-adds from registers alone, and returns the number of operations done.
   double (*spin_multiply_adds)(DType, Index rounds, int);

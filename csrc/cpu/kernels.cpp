@@ -33,9 +33,9 @@ double spin_multiply_adds(DType dtype, Index rounds, int threads) {
 
 }  // namespace
 
-extern const Kernels kKernels = {
-    attention_forward,  attention_backward,  layer_norm_forward, layer_norm_backward,
-    activation_forward, activation_backward, cross_entropy,      matmul,
-    spin_multiply_adds};
+extern const Kernels kKernels = {attention_forward,   attention_backward, layer_norm_forward,
+                                 layer_norm_backward, activation_forward, activation_backward,
+                                 cross_entropy,       column_sums,        matmul,
+                                 spin_multiply_adds};
 
 }  // namespace ff::FF_ISA

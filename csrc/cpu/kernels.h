@@ -22,6 +22,11 @@ void activation_backward(const ActivationProblem&, const Tensor& grad, const Ten
                          const Tensor& grad_bias, int threads);
 void cross_entropy(const CrossEntropyProblem&, const Tensor& losses, const Tensor& row_scale,
                    int threads);
+void column_sums(const Tensor& matrix, const Tensor& sums, int threads);
+
 void matmul(const MatmulProblem&, const Tensor& out, int threads);
+// Its path for a layer's weights and a few tokens.
+bool has_few_rows(const MatmulProblem&, const Tensor& out);
+void matmul_few_rows(const MatmulProblem&, const Tensor& out, int threads);
 
 }  // namespace ff::FF_ISA

@@ -25,7 +25,7 @@ namespace ff {
 // Set when the module is imported, and never freed: the interpreter may be gone by then.
 struct Torch {
   py::module_ module = py::module_::import("torch");
-  py::object tensor_type = module.attr("Tensor"), thread_count = module.attr("get_num_threads");
+  py::object thread_count = module.attr("get_num_threads");
   py::object dtypes[6] = {module.attr("float32"), module.attr("bfloat16"), module.attr("float16"),
                           module.attr("bool"),    module.attr("int32"),    module.attr("int64")};
 };
@@ -47,6 +47,25 @@ inline DType to_dtype(py::handle dtype) {
   throw py::type_error("no CPU kernel takes " + std::string(py::str(dtype)));
 }
 
+inline char* to_address(py::handle object) {
+  void* address = PyLong_AsVoidPtr(call_method(object, FF_NAME(data_ptr)).ptr());
+  if (!address) throw py::value_error("a CPU kernel got a tensor that has no memory");
+  return static_cast<char*>(address);
+}
+
+inline Index count_elements(py::handle object) {
+  return PyLong_AsLongLong(call_method(object, FF_NAME(numel)).ptr());
+}
+
+// A contiguous tensor of a known size, as a matrix. That spares asking for its shape and strides.
+inline Tensor to_matrix(py::handle object, Index rows, Index width) {
+  if (object.is_none()) return {};
+  const DType dtype = to_dtype(py::getattr(object, FF_NAME(dtype)));
+  return {to_address(object), dtype, 2, {rows, width, 1, 1}, {width, 1}};
+}
+
+inline Tensor to_vector(py::handle object, Index size) { return to_matrix(object, size, 1); }
+
 inline Tensor to_tensor(py::handle object) {
   Tensor t;
   if (object.is_none()) return t;
@@ -59,16 +78,13 @@ inline Tensor to_tensor(py::handle object) {
     t.stride[axis] = t.size[axis] == 1 ? 0 : py::cast<Index>(strides.begin()[axis]);
   }
   t.dtype = to_dtype(py::getattr(object, FF_NAME(dtype)));
-  if (!t.elements()) return t;
-  t.data = reinterpret_cast<char*>(call_method(object, FF_NAME(data_ptr)).cast<std::uintptr_t>());
-  if (!t.data) throw py::value_error("a CPU kernel got a tensor that has no memory");
+  if (t.elements()) t.data = to_address(object);
   return t;
 }
 
 // A tensor about to be written in full. Faulting in fresh 4 KB pages can cost more than the kernel
 // itself, so large results ask for huge pages.
-inline Tensor to_result(py::handle object) {
-  const Tensor t = to_tensor(object);
+inline Tensor result(const Tensor& t) {
 #if defined(MADV_HUGEPAGE)
   constexpr std::uintptr_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<std::uintptr_t>(t.data);

@@ -7,6 +7,7 @@
 #include "scheduler.h"
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "fiber.h"
@@ -203,14 +204,18 @@ void converge(Site site, unsigned mask, WarpInstruction instruction, void* opera
 // Returns a fault or null. The caller has checked the card's limits, and holds a lock.
 extern "C" const char* ff_run_grid(void (*entry)(const void*), const void* params,
                                    unsigned architecture, unsigned x, unsigned y, unsigned z,
-                                   unsigned thread_count, unsigned shared_bytes, bool reverse) {
+                                   unsigned thread_count, unsigned shared_bytes) {
+  const char* order = std::getenv("FASTFORMER_CUDA_THREAD_ORDER");
+  reverse_order = order && std::strcmp(order, "reverse") == 0;
+  if (order && *order && !reverse_order && std::strcmp(order, "forward") != 0) {
+    return "FASTFORMER_CUDA_THREAD_ORDER must be forward or reverse";
+  }
   for (; usable_fibers < thread_count; ++usable_fibers) {
     if (!threads[usable_fibers].fiber.reset(run_kernels, usable_fibers)) return "out of memory";
   }
   SharedMemory shared(shared_bytes);
   kernel = entry;
   kernel_params = params;
-  reverse_order = reverse;
   position = {{}, {}, {thread_count, 1, 1}, {x, y, z}, shared.data(), shared_bytes, architecture};
   *fault = '\0';
   for (uint64_t i = 0; i < uint64_t{x} * y * z && !*fault; ++i) {

@@ -3,18 +3,27 @@
 import functools
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
-from fastformer.backends import tracing
-from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Request
+from fastformer.backends import torch_cuda, tracing
+from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Kind
 
-# The kernel back ends that `auto` tries on each type of device, best first. Each is a module of
+# The kernel back ends that `auto` tries on each type of device, best first. Each is a folder of
 # this package with a `BACKEND`.
 _PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 _NAMES = ("auto", "cpu", "cuda", "triton", "reference")
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+    def is_kernel(self) -> bool:
+        return self.backend not in ("reference", "sdpa")
 
 
 class _Setting:
@@ -59,23 +68,31 @@ def kernels(name: str) -> Backend:
     return importlib.import_module(f"fastformer.backends.{name}").BACKEND
 
 
-def select(
-    caller: str, request: Request, uncovered: str | None = None, torch_can_run: bool = False
-) -> str:
-    """Name the back end for a call to the public function `caller`.
+def settings(device: torch.device) -> Hashable:
+    """All that a choice and its plan depend on, besides the call itself."""
+    named = _setting.name
+    if device.type == "cuda":
+        # A choice made during a capture has had no first-use check, and must not outlive it.
+        capturing = torch._C._cuda_isCurrentStreamCapturing()
+        return named, torch._C._get_deterministic_algorithms(), torch_cuda.allows_tf32(), capturing
+    return named, kernels(named if named in ("cuda", "triton") else "cpu").settings(device)
 
-    `uncovered` says why no kernel at all fits the call. Kernels trace themselves when they run
-    (`trace_kernel`), which also works in a compiled graph.
-    """
-    name, reason = choose(_setting.name, uncovered, torch_can_run, *request)
-    if name in ("reference", "sdpa") and not torch.compiler.is_compiling():
-        tracing.record(caller, name, reason)
-    return name
+
+def select(kind: Kind, uncovered: str | None = None, torch_can_run: bool = False) -> Choice:
+    """`uncovered` says why no kernel at all fits the call."""
+    return Choice(*choose(_setting.name, uncovered, torch_can_run, *kind))
 
 
 def trace_kernel(caller: str, name: str) -> None:
-    named = _setting.name == name
-    tracing.record(caller, name, "named by use_backend" if named else "its kernels cover the call")
+    """Kernels trace themselves when they run, which also works in a compiled graph."""
+    if tracing.open_traces:
+        reason = "named by use_backend" if _setting.name == name else "its kernels cover the call"
+        tracing.record(caller, name, reason)
+
+
+def trace_fallback(caller: str, chosen: Choice) -> None:
+    if not torch.compiler.is_compiling():
+        tracing.record(caller, *chosen)
 
 
 def choose(
@@ -95,10 +112,10 @@ def choose(
         uncovered = f"no kernel takes {dtype}"
     elif head_size > MAX_HEAD_SIZE:
         uncovered = f"head size {head_size} is above the kernels' limit of {MAX_HEAD_SIZE}"
-    request = Request(op, device, dtype, head_size, features)
+    kind = Kind(op, device, dtype, head_size, features)
 
     if named != "auto":
-        refusal = uncovered or kernels(named).refusal(request)
+        refusal = uncovered or kernels(named).refusal(kind)
         if refusal:
             raise RuntimeError(f"the {named} back end cannot run this {op} call: {refusal}")
         return named, "named by use_backend"
@@ -109,9 +126,9 @@ def choose(
     for name in _PREFERENCE.get(device.type, ()):
         backend = kernels(name)
         # Asked first, because a refusal may cost a compilation and a first-use check.
-        if torch_can_run and (deferral := backend.deferral(request)):
+        if torch_can_run and (deferral := backend.deferral(kind)):
             return "sdpa", deferral
-        refusal = backend.refusal(request)
+        refusal = backend.refusal(kind)
         if not refusal:
             return name, "its kernels cover the call"
         refusals.append(f"{name}: {refusal}")

@@ -11,31 +11,35 @@ from contextlib import contextmanager
 
 import torch
 
-from fastformer.backends import choice, torch_cuda, trials
-from fastformer.backends.interface import Backend, Request
+from fastformer.backends import choice, reference, torch_cuda, trials
+from fastformer.backends.interface import Backend, Kind
 
-_verdicts: dict[tuple[str, Request, bool, bool], str | None] = {}
+_verdicts: dict[tuple[str, Kind, bool, bool], str | None] = {}
 _warned: set[tuple[str, str]] = set()
 _checking = threading.Lock()
 
 
-def refusal(name: str, backend: Backend, request: Request) -> str | None:
-    """Why the kernels failed their one trial for this request, or None if they passed it.
+def refusal(name: str, backend: Backend, kind: Kind) -> str | None:
+    """Why the kernels failed their one trial for this kind of call, or None if they passed it.
 
     A graph capture allows no trial: kernels first met there run unchecked, until a later call.
     """
-    tf32 = request.dtype == torch.float32 and torch_cuda.allows_tf32()
-    key = (name, request, torch.are_deterministic_algorithms_enabled(), tf32)
+    tf32 = kind.dtype == torch.float32 and torch_cuda.allows_tf32()
+    key = (name, kind, torch.are_deterministic_algorithms_enabled(), tf32)
     if key not in _verdicts:
-        if _is_capturing(request.device):
+        if _is_capturing(kind.device):
             return None
         with _checking:
             if key not in _verdicts:
-                _verdicts[key] = _on_new_thread(backend, request)
+                _verdicts[key] = _on_new_thread(backend, kind)
     verdict = _verdicts[key]
     if verdict:
         warn_of_fallback(name, verdict)
     return verdict
+
+
+def run_trial(backend: Backend, kind: Kind) -> None:
+    reference.ops()[kind.op].trial(trials.Trial(backend, kind))
 
 
 def warn_of_fallback(name: str, reason: str) -> None:
@@ -54,13 +58,13 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _on_new_thread(backend: Backend, request: Request) -> str | None:
+def _on_new_thread(backend: Backend, kind: Kind) -> str | None:
     """Grad modes, autocast, transforms, fake tensors and tracers all belong to the caller's."""
     verdict: Future[str | None] = Future()
 
     def run() -> None:
         try:
-            verdict.set_result(_judge(backend, request))
+            verdict.set_result(_judge(backend, kind))
         except BaseException as error:
             verdict.set_exception(error)
 
@@ -68,32 +72,32 @@ def _on_new_thread(backend: Backend, request: Request) -> str | None:
     return verdict.result()
 
 
-def _judge(backend: Backend, request: Request) -> str | None:
+def _judge(backend: Backend, kind: Kind) -> str | None:
     try:
-        with _working_on(request.device):
-            trials.run(backend, request)
+        with _working_on(kind.device):
+            run_trial(backend, kind)
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernels
     except Exception as error:
-        _raise_if_device_is_lost(request)
+        _raise_if_device_is_lost(kind)
         cause = error if isinstance(error, trials.Mismatch) else f"{type(error).__name__}: {error}"
         return (
-            f"its {request.dtype} {request.op} kernels failed their first-use check on "
-            f"{request.device} ({cause}); please report this with the output of `fastformer check`"
+            f"its {kind.dtype} {kind.op} kernels failed their first-use check on "
+            f"{kind.device} ({cause}); please report this with the output of `fastformer check`"
         )
     return None
 
 
-def _raise_if_device_is_lost(request: Request) -> None:
+def _raise_if_device_is_lost(kind: Kind) -> None:
     """After an illegal address, CUDA fails every later call, so no fallback could run."""
-    if request.device.type != "cuda":
+    if kind.device.type != "cuda":
         return
     try:
-        torch.cuda.synchronize(request.device)
+        torch.cuda.synchronize(kind.device)
     except RuntimeError as error:
         raise RuntimeError(
-            f"{request.device} faulted during, or before, the first-use check of fastformer's "
-            f'{request.op} kernels; to go without them, restart under use_backend("reference")'
+            f"{kind.device} faulted during, or before, the first-use check of fastformer's "
+            f'{kind.op} kernels; to go without them, restart under use_backend("reference")'
         ) from error
 
 

@@ -6,7 +6,7 @@ leave it none of those.
 
 import torch
 
-from fastformer.backends.interface import Request
+from fastformer.backends.interface import Kind
 
 _PLAIN_FEATURES = frozenset(("causal", "dropout", "grouped"))
 _LARGEST_FLASH_HEAD = 192  # above it, the backward kernel refuses some cards
@@ -19,19 +19,19 @@ def allows_tf32() -> bool:
     return settings.allow_tf32 if precision is None else precision == "tf32"
 
 
-def is_plain(request: Request) -> bool:
-    return _PLAIN_FEATURES.issuperset(request.features)
+def is_plain(kind: Kind) -> bool:
+    return _PLAIN_FEATURES.issuperset(kind.features)
 
 
-def has_flash_kernel(request: Request, architecture: int) -> bool:
-    fits = request.dtype != torch.float32 and request.head_size <= _LARGEST_FLASH_HEAD
-    return architecture >= 80 and fits and is_plain(request)
+def has_flash_kernel(kind: Kind, architecture: int) -> bool:
+    fits = kind.dtype != torch.float32 and kind.head_size <= _LARGEST_FLASH_HEAD
+    return architecture >= 80 and fits and is_plain(kind)
 
 
-def has_tensor_core_kernel(request: Request, architecture: int) -> bool:
+def has_tensor_core_kernel(kind: Kind, architecture: int) -> bool:
     """The flash kernel, or the memory-efficient one, which needs rows of whole 16-byte vectors."""
-    if has_flash_kernel(request, architecture):
+    if has_flash_kernel(kind, architecture):
         return True
-    if "grouped" in request.features or request.head_size * request.dtype.itemsize % 16:
+    if "grouped" in kind.features or kind.head_size * kind.dtype.itemsize % 16:
         return False
-    return architecture >= (70 if request.dtype == torch.float16 else 80)
+    return architecture >= (70 if kind.dtype == torch.float16 else 80)

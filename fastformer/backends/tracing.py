@@ -12,7 +12,7 @@ class Call:
     reason: str
 
 
-_open_traces: dict[object, list[Call]] = {}
+open_traces: dict[object, list[Call]] = {}
 
 
 @contextmanager
@@ -22,15 +22,15 @@ def trace() -> Iterator[list[Call]]:
     Inside a compiled graph only kernels are recorded: `reference` and `sdpa` have become torch ops.
     """
     block = object()
-    calls = _open_traces[block] = []
+    calls = open_traces[block] = []
     try:
         yield calls
     finally:
-        del _open_traces[block]
+        del open_traces[block]
 
 
 def record(op: str, backend: str, reason: str) -> None:
-    if _open_traces:
+    if open_traces:
         call = Call(op, backend, reason)
-        for calls in tuple(_open_traces.values()):
+        for calls in tuple(open_traces.values()):
             calls.append(call)

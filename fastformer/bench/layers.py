@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastformer as ff
-from fastformer.backends.reference import ACTIVATION_FUNCTIONS
+from fastformer.backends import activations
 from fastformer.bench.op_workload import Dropout, Operands, OpWorkload
 
 _ORACLE_ELEMENTS = 2**26
@@ -90,7 +90,7 @@ class FeedForward(_RowWise):
 
         def formula(x: Tensor, *parameters: Tensor, dropout: Dropout) -> Tensor:
             w1, b1, w2, b2 = parameters
-            hidden = ACTIVATION_FUNCTIONS[self.activation](F.linear(x, w1, b1))
+            hidden = activations.FUNCTIONS[self.activation](F.linear(x, w1, b1))
             return F.linear(dropout(hidden), w2, b2)
 
         def find_kept(seed: Callable[[], object]) -> tuple[Tensor, int]:

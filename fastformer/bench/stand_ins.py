@@ -128,7 +128,7 @@ def _idle_triton() -> None:
 
     _replace(triton, compile=IdleKernel)
     _replace(launch, registers_and_spills=lambda binary: (0, 0))
-    _replace(choice.kernels("triton"), refusal=lambda request: None)  # of CPU tensors
+    _replace(choice.kernels("triton"), refusal=lambda kind: None)  # of CPU tensors
 
     # The card's index is that of a CPU tensor's device: None.
     card = SimpleNamespace(major=8, minor=0, multi_processor_count=108)

@@ -11,7 +11,7 @@ MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FP32_MAX = torch.finfo(torch.float32).max
-_SEEDS = 2**62
+SEEDS = 2**62
 
 
 def check_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
@@ -24,6 +24,8 @@ def check_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if not torch.compiler.is_compiling():
+            check_storage(name, tensor)
         if device is None:
             first_name, device = name, tensor.device
         elif tensor.device != device:
@@ -32,18 +34,41 @@ def check_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
             )
 
 
+def check_storage(name: str, tensor: Tensor) -> None:
+    """A storage can be resized under its views, as FSDP does to free it."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not torch._C._has_storage(tensor):
+        return
+    if torch._C._is_tracing() or not tensor.numel() or tensor._is_zerotensor():
+        return
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    needed, held = (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise RuntimeError(
+            f"{name} has no memory for its elements: it needs {needed} bytes, and has {held}"
+        )
+
+
 def check_floating(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in _FLOATS:
             raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, not {tensor.dtype}")
 
 
-def check_same_dtype(first_name: str, first: Tensor, **others: Tensor | None) -> None:
-    if first.dtype not in _FLOATS:
+def product_dtype(first_name: str, first: Tensor, **others: Tensor | None) -> torch.dtype:
+    """The dtype that the operands of a product must share, once autocast has cast them."""
+    half = autocast_dtype(first.device)
+
+    def dtype_of(tensor: Tensor) -> torch.dtype:
+        return half if half is not None and _is_cast(tensor) else tensor.dtype
+
+    dtype = dtype_of(first)
+    if dtype not in _FLOATS:
         check_floating(**{first_name: first})
     for name, tensor in others.items():
-        if tensor is not None and tensor.dtype != first.dtype:
-            raise TypeError(f"{name} has dtype {tensor.dtype}, but {first_name} has {first.dtype}")
+        if tensor is not None and dtype_of(tensor) != dtype:
+            raise TypeError(f"{name} has dtype {dtype_of(tensor)}, but {first_name} has {dtype}")
+    return dtype
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], reason: str) -> None:
@@ -110,19 +135,22 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def autocast(tensor: MaybeTensor, dtype: torch.dtype | None) -> MaybeTensor:
     """Cast as autocast casts the inputs of a matrix product."""
-    if dtype is None or tensor is None:
-        return tensor
-    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+    if dtype is None or tensor is None or not _is_cast(tensor):
         return tensor
     return as_dtype(tensor, dtype)
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
 def as_dtype(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
-def contiguous(tensor: MaybeTensor) -> MaybeTensor:
-    return tensor if tensor is None else tensor.contiguous()
+def contiguous(*tensors: Tensor | None) -> list[Any]:
+    """Also for saved tensors, which a hook may give back in another layout."""
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def as_rows(tensor: MaybeTensor) -> MaybeTensor:
@@ -140,9 +168,9 @@ def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:
         # Short of memory, the compiler repeats draws in the backward pass, and restores the
         # generator only if one of them is checkpointed.
         return checkpoint(_draw_opaquely, device, use_reentrant=False)
-    return torch.randint(_SEEDS, (1,), device=device)
+    return torch.randint(SEEDS, (1,), device=device)
 
 
 def _draw_opaquely(device: torch.device) -> Tensor:
     """Inductor would replace `randint` with its own draw, and forget the checkpoint."""
-    return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), _SEEDS)
+    return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), SEEDS)

@@ -1,15 +1,16 @@
-"""The three attention functions. Each checks its arguments and reduces them to one problem."""
+"""The three attention functions. Each checks its arguments, and reduces them to one op."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem
+from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options
 from fastformer.ops import arguments
-from fastformer.ops.attention_operator import attend, attend_with_weights
-from fastformer.ops.decoding import try_decoding_step
+from fastformer.ops.attention_operator import prepare
+from fastformer.ops.checking import checked
 
 Window = tuple[int | None, int | None]
 
@@ -32,47 +33,61 @@ def scaled_dot_product_attention(
 
     It has the same ranks, broadcasting and mask conventions, and aligns `is_causal` top-left.
     """
-    caller = "scaled_dot_product_attention"
-    if is_causal is False and _is_zero(dropout_p) and type(enable_gqa) is bool:
-        out = try_decoding_step(caller, query, key, value, attn_mask, scale, enable_gqa)
-        if out is not None:
-            return out
+    tensors = query, key, value, attn_mask
+    return checked(_check_drop_in, tensors, (dropout_p, is_causal, scale, enable_gqa))(*tensors)
 
-    query, key, value = _inputs(query, key, value, {"attn_mask": attn_mask})
+
+def _check_drop_in(
+    eager: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Callable[..., Tensor]:
+    dtype = _check_inputs(query, key, value, {"attn_mask": attn_mask})
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < (3 if enable_gqa else 2):
             layout = "[..., heads, length, size]" if enable_gqa else "[..., length, size]"
             raise ValueError(f"{name} must be {layout}, not {list(tensor.shape)}")
     _check_sizes(query, key, value, length_axis=-2)
-
     rank = max(query.dim(), key.dim(), value.dim())
-    query, key, value = _broadcast_batches(query, key, value, max(rank, 4), enable_gqa)
-    leading = query.shape[:-2]
-    mask = bias = None
+    is_usual = rank == 4 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    heads = query, key, value
+    if not is_usual:
+        heads = _broadcast_batches(query, key, value, max(rank, 4), enable_gqa)
+    leading = heads[0].shape[:-2]
     if attn_mask is not None:
-        scores = (*query.shape[:-1], key.shape[-2])
-        _check_broadcasts("attn_mask", attn_mask, scores[-rank:])
-        attn_mask = _merge_batches(_with_rank(attn_mask, len(scores)), leading[:-1])
-        if attn_mask.dtype == torch.bool:
-            mask = attn_mask
-        else:
-            bias = _bias("attn_mask", attn_mask, query)
-    if rank > 4:
-        query, key, value = (t.flatten(0, -4) for t in (query, key, value))
-
-    problem = AttentionProblem(
-        query,
-        key,
-        value,
-        mask,
-        bias,
+        _check_broadcasts("attn_mask", attn_mask, (*heads[0].shape[:-1], key.shape[-2])[-rank:])
+        if attn_mask.dtype != torch.bool:
+            _check_bias("attn_mask", attn_mask, dtype)
+    options = Options(
         window_right=0 if arguments.flag("is_causal", is_causal) else UNBOUNDED,
         top_left=True,
         scale=_scale(scale, query),
         dropout_p=arguments.probability("dropout_p", dropout_p),
     )
-    out = attend(caller, problem)
-    return out if rank == 4 else out.reshape((*leading, *out.shape[-2:])[-rank:])
+
+    def arrange(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Inputs:
+        if not is_usual:
+            query, key, value = _broadcast_batches(query, key, value, max(rank, 4), enable_gqa)
+            query, key, value = (t.flatten(0, -4) for t in (query, key, value))
+        if mask is None:
+            return Inputs(query, key, value)
+        mask = _merge_batches(_with_rank(mask, max(rank, 4)), leading[:-1])
+        if mask.dtype == torch.bool:
+            return Inputs(query, key, value, mask)
+        return Inputs(query, key, value, None, mask)
+
+    caller, example = "scaled_dot_product_attention", (query, key, value, attn_mask)
+    attend = _prepare(eager, caller, dtype, arrange, example, options)
+    if rank == 4:
+        return attend
+    shape = (*leading, query.shape[-2], value.shape[-1])[-rank:]
+    return lambda *tensors: attend(*tensors).reshape(shape)
 
 
 @overload
@@ -140,15 +155,24 @@ def attention(
         scale: 1/√D by default.
         return_weights: also return the probabilities [B, H, Lq, Lk], after dropout.
     """
-    plain = bias is None and window is None and alibi_slopes is None and softcap is None
-    # A lone query stands last, so `causal` allows it every key.
-    if plain and return_weights is False and _is_zero(dropout_p) and type(causal) is bool:
-        out = try_decoding_step("attention", query, key, value, mask, scale, grouped=True)
-        if out is not None:
-            return out
+    tensors = query, key, value, mask, bias, alibi_slopes
+    options = return_weights, causal, *_sides(window), softcap, dropout_p, scale
+    return checked(_check_dense, tensors, options)(*tensors)
 
+
+def _check_dense(
+    eager: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    return_weights: bool,
+    *options: Any,
+) -> Callable[..., Any]:
     optional = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
-    query, key, value = _inputs(query, key, value, optional)
+    dtype = _check_inputs(query, key, value, optional)
     _check_heads(query, key, value, ("batch", "heads", "length", "size"))
     if key.shape[0] != query.shape[0]:
         raise ValueError(f"key has batch size {key.shape[0]}, but query has {query.shape[0]}")
@@ -158,16 +182,20 @@ def attention(
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be boolean, not {mask.dtype}; pass additive masks as bias")
         _check_broadcasts("mask", mask, scores)
-        mask = _with_rank(mask, 4)
     if bias is not None:
         _check_broadcasts("bias", bias, scores)
-        bias = _with_rank(_bias("bias", bias, query), 4)
+        _check_bias("bias", bias, dtype)
+    example = query, key, value, mask, bias, alibi_slopes
+    settled = _options(query, alibi_slopes, *options)
+    return _prepare(eager, "attention", dtype, _dense, example, settled, bool(return_weights))
 
-    options = _options(query, causal, window, alibi_slopes, softcap, dropout_p, scale)
-    problem = AttentionProblem(query, key, value, mask, bias, **options)
-    if return_weights:
-        return attend_with_weights("attention", problem)
-    return attend("attention", problem)
+
+def _dense(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any, slopes: Tensor | None
+) -> Inputs:
+    mask = mask if mask is None else _with_rank(mask, 4)
+    bias = bias if bias is None else _with_rank(bias, 4)
+    return Inputs(query, key, value, mask, bias, slopes if slopes is None else slopes.contiguous())
 
 
 def packed_attention(
@@ -195,8 +223,25 @@ def packed_attention(
     if cu_seqlens_k is None:
         cu_seqlens_k = cu_seqlens_q
         max_seqlen_k = max_seqlen_q if max_seqlen_k is None else max_seqlen_k
+    tensors = query, key, value, alibi_slopes, cu_seqlens_q, cu_seqlens_k
+    options = max_seqlen_q, max_seqlen_k, causal, *_sides(window), softcap, dropout_p, scale
+    return checked(_check_packed, tensors, options)(*tensors)
+
+
+def _check_packed(
+    eager: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    *options: Any,
+) -> Callable[..., Tensor]:
     offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    query, key, value = _inputs(query, key, value, {"alibi_slopes": alibi_slopes})
+    dtype = _check_inputs(query, key, value, {"alibi_slopes": alibi_slopes})
     arguments.check_tensors({"query": query} | offsets, {})
     _check_heads(query, key, value, ("tokens", "heads", "size"))
     for name, tensor in offsets.items():
@@ -205,35 +250,51 @@ def packed_attention(
         if tensor.dim() != 1 or tensor.shape[0] == 0:
             raise ValueError(f"{name} must have shape [sequences + 1], not {list(tensor.shape)}")
     arguments.check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "as cu_seqlens_q")
-    if cu_seqlens_q.dtype != cu_seqlens_k.dtype:
-        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.long(), cu_seqlens_k.long()
+    longest_q = 0 if max_seqlen_q is None else arguments.count("max_seqlen_q", max_seqlen_q)
+    longest_k = 0 if max_seqlen_k is None else arguments.count("max_seqlen_k", max_seqlen_k)
 
-    problem = AttentionProblem(
-        query,
-        key,
-        value,
-        cu_seqlens_q=cu_seqlens_q.contiguous(),
-        cu_seqlens_k=cu_seqlens_k.contiguous(),
-        max_seqlen_q=0 if max_seqlen_q is None else arguments.count("max_seqlen_q", max_seqlen_q),
-        max_seqlen_k=0 if max_seqlen_k is None else arguments.count("max_seqlen_k", max_seqlen_k),
-        **_options(query, causal, window, alibi_slopes, softcap, dropout_p, scale),
-    )
-    return attend("packed_attention", problem)
+    def arrange(query: Tensor, key: Tensor, value: Tensor, *vectors: Any) -> Inputs:
+        slopes, queries, keys = arguments.contiguous(*vectors)
+        if queries.dtype != keys.dtype:
+            queries, keys = queries.long(), keys.long()
+        return Inputs(
+            query, key, value, None, None, slopes, queries, keys, None, longest_q, longest_k
+        )
 
-
-def _is_zero(dropout_p: Any) -> bool:
-    return type(dropout_p) is float and dropout_p == 0
+    example = query, key, value, alibi_slopes, cu_seqlens_q, cu_seqlens_k
+    settled = _options(query, alibi_slopes, *options)
+    return _prepare(eager, "packed_attention", dtype, arrange, example, settled)
 
 
-def _inputs(
+def _prepare(
+    eager: bool,
+    caller: str,
+    dtype: torch.dtype,
+    arrange: Callable[..., Inputs],
+    example: tuple[Any, ...],
+    options: Options,
+    return_weights: bool = False,
+) -> Callable[..., Any]:
+    """`arrange` turns the public function's tensors into the op's, but for autocast."""
+    inputs = arrange(*example)
+    attend = prepare(eager, caller, dtype, inputs, options, return_weights)
+    if arguments.autocast_dtype(inputs.query.device) is None:
+        return lambda *tensors: attend(arrange(*tensors))
+
+    def cast_and_attend(*tensors: Any) -> Any:
+        inputs = arrange(*[arguments.as_dtype(t, dtype) for t in tensors[:3]], *tensors[3:])
+        if inputs.bias is not None and inputs.bias.dtype != dtype:
+            inputs = inputs._replace(bias=inputs.bias.float())
+        return attend(inputs)
+
+    return cast_and_attend
+
+
+def _check_inputs(
     query: Tensor, key: Tensor, value: Tensor, optional: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> torch.dtype:
     arguments.check_tensors({"query": query, "key": key, "value": value}, optional)
-    dtype = arguments.autocast_dtype(query.device)
-    if dtype is not None:
-        query, key, value = (arguments.autocast(t, dtype) for t in (query, key, value))
-    arguments.check_same_dtype("query", query, key=key, value=value)
-    return query, key, value
+    return arguments.product_dtype("query", query, key=key, value=value)
 
 
 def _check_sizes(query: Tensor, key: Tensor, value: Tensor, length_axis: int) -> None:
@@ -318,12 +379,10 @@ def _check_broadcasts(name: str, tensor: Tensor, scores: tuple[int, ...]) -> Non
         )
 
 
-def _bias(name: str, bias: Tensor, query: Tensor) -> Tensor:
-    if bias.dtype in (query.dtype, torch.float32):
-        return bias
-    if bias.is_floating_point() and arguments.autocast_dtype(query.device) is not None:
-        return bias.float()
-    raise TypeError(f"{name} has dtype {bias.dtype}; to be added it must be {query.dtype} or fp32")
+def _check_bias(name: str, bias: Tensor, dtype: torch.dtype) -> None:
+    is_cast = bias.is_floating_point() and arguments.autocast_dtype(bias.device) is not None
+    if not is_cast and bias.dtype not in (dtype, torch.float32):
+        raise TypeError(f"{name} has dtype {bias.dtype}; to be added it must be {dtype} or fp32")
 
 
 def _scale(scale: float | None, query: Tensor) -> float:
@@ -339,22 +398,27 @@ def _window_side(name: str, side: int | None) -> int:
     return side if side < _WIDEST_WINDOW else UNBOUNDED
 
 
+def _sides(window: Window | None) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), not {window!r}")
+    return window
+
+
 def _options(
     query: Tensor,
-    causal: bool,
-    window: Window | None,
     alibi_slopes: Tensor | None,
+    causal: bool,
+    left: int | None,
+    right: int | None,
     softcap: float | None,
     dropout_p: float,
     scale: float | None,
-) -> dict[str, Any]:
-    """The problem's fields that `attention` and `packed_attention` have in common."""
-    left = right = UNBOUNDED
-    if window is not None:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), not {window!r}")
-        left = _window_side("window's left side (None for unbounded)", window[0])
-        right = _window_side("window's right side (None for unbounded)", window[1])
+) -> Options:
+    """Checks what `attention` and `packed_attention` have in common."""
+    left = _window_side("window's left side (None for unbounded)", left)
+    right = _window_side("window's right side (None for unbounded)", right)
     if alibi_slopes is not None:
         widened = torch.promote_types(query.dtype, torch.float32)
         if alibi_slopes.dtype not in (torch.float32, widened):
@@ -364,11 +428,10 @@ def _options(
         softcap = arguments.finite_number("softcap", softcap)
         if softcap < _LEAST_SOFTCAP:
             raise ValueError(f"softcap must be None or positive in fp32, not {softcap}")
-    return {
-        "alibi_slopes": arguments.contiguous(alibi_slopes),
-        "window_left": left,
-        "window_right": 0 if arguments.flag("causal", causal) else right,
-        "scale": _scale(scale, query),
-        "softcap": softcap or 0.0,
-        "dropout_p": arguments.probability("dropout_p", dropout_p),
-    }
+    return Options(
+        window_left=left,
+        window_right=0 if arguments.flag("causal", causal) else right,
+        scale=_scale(scale, query),
+        softcap=softcap or 0.0,
+        dropout_p=arguments.probability("dropout_p", dropout_p),
+    )

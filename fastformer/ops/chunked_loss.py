@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice
-from fastformer.backends.problems import CrossEntropyProblem
+from fastformer.backends.reference.cross_entropy import Plan
 from fastformer.ops.arguments import MaybeTensor
 
 # Each chunk reads the weight twice and updates its gradient, so chunks must not be too thin.
@@ -25,7 +24,7 @@ class ProjectedLoss(NamedTuple):
     class_weight: Tensor | None
     ignore_index: int
     label_smoothing: float
-    backend: str
+    plan: Plan
 
     def count_rows(self) -> int | None:
         """How many targets are not ignored. On a GPU this is the op's one synchronisation.
@@ -86,7 +85,7 @@ class ProjectedLoss(NamedTuple):
         grad_weight: Tensor | None,
         grad_bias: Tensor | None,
     ) -> Tensor:
-        kernels = choice.kernels(self.backend)
+        matmul = self.plan.backend.matmul
         rows, classes = self.input.shape[0], self.linear_weight.shape[0]
         grads = [grad for grad in (grad_input, grad_weight, grad_bias) if grad is not None]
         losses = self.input.new_empty(rows, dtype=torch.float32)
@@ -113,19 +112,13 @@ class ProjectedLoss(NamedTuple):
         for start in range(0, rows, chunk_rows):
             end = min(start + chunk_rows, rows)
             input, logits = _rows(self.input, start, end), _rows(buffer, 0, end - start)
-            kernels.matmul(input, self.linear_weight.T, logits, self.linear_bias)
-            problem = CrossEntropyProblem(
-                logits,
-                _rows(target, start, end),
-                class_weight,
-                self.ignore_index,
-                self.label_smoothing,
-            )
-            kernels.cross_entropy(problem, _rows(losses, start, end), _rows(row_scale, start, end))
+            matmul(input, self.linear_weight.t(), logits, self.linear_bias)
+            targets, scales = _rows(target, start, end), _rows(row_scale, start, end)
+            self.plan.forward(logits, targets, class_weight, scales, _rows(losses, start, end))
             if grad_input is not None:
-                kernels.matmul(logits, self.linear_weight, _rows(grad_input, start, end))
+                matmul(logits, self.linear_weight, _rows(grad_input, start, end), full_range=True)
             if grad_weight is not None:
-                kernels.matmul(logits.T, input, grad_weight, accumulate=start > 0)
+                matmul(logits.t(), input, grad_weight, accumulate=start > 0, full_range=True)
             if grad_bias is not None:
                 grad_bias += logits.sum(0, dtype=torch.float32)
         if boost is not None:

@@ -1,14 +1,16 @@
 """A projection and its cross-entropy loss, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice, reference
-from fastformer.backends.interface import Request
+from fastformer.backends import choice
+from fastformer.backends.reference.cross_entropy import OP, Request, formula
 from fastformer.ops import arguments
 from fastformer.ops.arguments import as_dtype, as_rows, autocast
+from fastformer.ops.checking import checked
 from fastformer.ops.chunked_loss import ProjectedLoss
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
@@ -32,46 +34,76 @@ def linear_cross_entropy(
     classes. Rows whose target is `ignore_index` (−100 by default) are never projected. Probability
     targets and a weight of shape [C, d1, ..., D] run on the reference.
     """
+    tensors = input, linear_weight, linear_bias, target, weight
+    return checked(_check, tensors, (reduction, ignore_index, label_smoothing))(*tensors)
+
+
+def _check(
+    eager: bool,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+) -> Callable[..., Tensor]:
     required = {"input": input, "linear_weight": linear_weight, "target": target}
     arguments.check_tensors(required, {"linear_bias": linear_bias, "weight": weight})
-    dtype = arguments.autocast_dtype(input.device)
-    input, linear_weight = autocast(input, dtype), autocast(linear_weight, dtype)
-    linear_bias = autocast(linear_bias, dtype)
+    projection = {"linear_weight": linear_weight, "linear_bias": linear_bias}
+    dtype = arguments.product_dtype("input", input, **projection)
     _check_projection(input, linear_weight, linear_bias, weight)
     _check_target(target, input, linear_weight, ignore_index)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
     label_smoothing = arguments.probability("label_smoothing", label_smoothing)
-    ignore_index = -100 if ignore_index is None else arguments.integer("ignore_index", ignore_index)
+    ignored = -100 if ignore_index is None else arguments.integer("ignore_index", ignore_index)
 
     uncovered = None
     if target.is_floating_point():
         uncovered = "no kernel takes probability targets"
     elif linear_weight.dim() > 2:
         uncovered = "no kernel takes a linear_weight with more than two axes"
-    request = Request("linear_cross_entropy", input.device, input.dtype)
-    backend = choice.select("linear_cross_entropy", request, uncovered)
+    request = Request(input.device, dtype, linear_weight.shape[0], ignored, label_smoothing)
+    chosen = choice.select(request.kind(), uncovered)
+    half, batch = arguments.autocast_dtype(input.device), input.shape[:-1]
+    differentiable = input, linear_weight, linear_bias
+    # A reduced loss gets a scalar gradient, so the rest can be formed while the logits exist.
+    early = reduction != "none" and torch.is_grad_enabled()
+    wanted = [early and t is not None and t.requires_grad for t in differentiable]
+    forward: Any = None
+    if chosen.is_kernel():
+        forward, plan = FORWARD.bind(eager, chosen.backend, request, differentiable)
 
-    rows, batch = as_rows(input), input.shape[:-1]
-    if len(batch) != 1:
-        target = target.reshape((rows.shape[0], *target.shape[len(batch) :]))
-    tensors = (rows, linear_weight, linear_bias, target if uncovered else target.long(), weight)
-    if backend == "reference":
-        loss = reference.linear_cross_entropy(*tensors, reduction, ignore_index, label_smoothing)
-    else:
-        # A reduced loss gets a scalar gradient, so the rest can be formed while the logits exist.
-        early = reduction != "none" and torch.is_grad_enabled()
-        wanted = [early and t is not None and t.requires_grad for t in tensors[:3]]
-        loss = FORWARD(*tensors, ignore_index, label_smoothing, backend, reduction, wanted)[0]
-    if reduction == "none":
-        loss = loss.reshape((*batch, *loss.shape[1:]))
-    return as_dtype(loss, input.dtype) if dtype is None else loss
+    def run(
+        input: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None
+    ) -> Tensor:
+        if half is not None:
+            input, matrix, bias = (
+                autocast(input, half),
+                autocast(matrix, half),
+                autocast(bias, half),
+            )
+        if len(batch) != 1:
+            input = as_rows(input)
+            target = target.reshape((input.shape[0], *target.shape[len(batch) :]))
+        tensors = input, matrix, bias, target if uncovered else target.long(), weight
+        if forward is None:
+            choice.trace_fallback(OP, chosen)
+            loss = formula(*tensors, reduction, ignored, label_smoothing)
+        else:
+            loss = forward(*tensors, ignored, label_smoothing, plan, reduction, wanted)[0]
+        if reduction == "none":
+            loss = loss.reshape((*batch, *loss.shape[1:]))
+        return as_dtype(loss, dtype) if half is None else loss
+
+    return run
 
 
 def _check_projection(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, weight: Tensor | None
 ) -> None:
-    arguments.check_same_dtype("input", input, linear_weight=linear_weight, linear_bias=linear_bias)
     arguments.check_floating(weight=weight)
     if input.dim() == 0:
         raise ValueError("input must be [..., width], not a scalar")
@@ -100,6 +132,10 @@ def _check_target(
         raise TypeError(f"target must hold int64 classes or probabilities, not {target.dtype}")
 
 
+def _request(input: Tensor, linear_weight: Tensor, *args: Any) -> Request:
+    return Request(input.device, input.dtype, linear_weight.shape[0], *args[3:5])
+
+
 def _empty_gradients(input: Tensor, linear_weight: Tensor, wanted: list[bool]) -> Outputs:
     """In fp32: they are sums over chunks, and a loss scale may yet be applied to them."""
     shapes = (input.shape, linear_weight.shape, linear_weight.shape[:1])
@@ -125,7 +161,7 @@ def _allocate(input: Tensor, linear_weight: Tensor, *args: Any) -> Outputs:
 def _fill(outputs: Outputs, *args: Any) -> None:
     loss, factor, kept_count, *grads = outputs
     job, reduction = ProjectedLoss(*args[:-2]), args[-2]
-    choice.trace_kernel("linear_cross_entropy", job.backend)
+    choice.trace_kernel(OP, job.plan.backend.name)
     count = job.count_rows()
     losses = job.run(count, None, *grads)
     if reduction == "none":
@@ -178,9 +214,10 @@ _JOB_SCHEMA = (
     "int ignore_index, float label_smoothing, str backend"
 )
 FORWARD = Operator(
-    "linear_cross_entropy",
+    OP,
     f"({_JOB_SCHEMA}, str reduction, bool[] wanted)"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _request,
     _allocate,
     _fill,
     _save,
@@ -190,6 +227,7 @@ BACKWARD = Operator(
     "linear_cross_entropy_backward",
     f"({_JOB_SCHEMA}, Tensor? count, Tensor grad_losses, bool[] wanted)"
     " -> (Tensor?, Tensor?, Tensor?)",
+    _request,
     _allocate_gradients,
     _fill_gradients,
 )

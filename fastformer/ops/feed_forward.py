@@ -1,17 +1,18 @@
 """Two matrix products with the bias, the activation and dropout fused between them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice, reference
-from fastformer.backends.interface import Request
-from fastformer.backends.problems import ACTIVATIONS, ActivationProblem
+from fastformer.backends import activations, choice
+from fastformer.backends.reference.feed_forward import OP, Plan, Request, formula
 from fastformer.ops import arguments
-from fastformer.ops.arguments import as_rows, autocast, contiguous
+from fastformer.ops.arguments import as_rows, autocast
+from fastformer.ops.checking import checked
 from fastformer.ops.linear import needs_no_cast
-from fastformer.ops.operator import Operator, Outputs, mark_constant
+from fastformer.ops.operator import Operator, Outputs
 
 
 def feed_forward(
@@ -28,13 +29,22 @@ def feed_forward(
 
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". Either bias may be None.
     """
+    tensors = x, w1, b1, w2, b2
+    return checked(_check, tensors, (activation, dropout_p))(*tensors)
+
+
+def _check(
+    eager: bool,
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    dropout_p: float,
+) -> Callable[..., Tensor]:
     arguments.check_tensors({"x": x, "w1": w1, "w2": w2}, {"b1": b1, "b2": b2})
-    dtype = arguments.autocast_dtype(x.device)
-    x, b1, b2 = autocast(x, dtype), autocast(b1, dtype), autocast(b2, dtype)
-    if not (needs_no_cast(w1, x, dtype) and needs_no_cast(w2, x, dtype)):
-        w1, w2 = autocast(w1, dtype), autocast(w2, dtype)
-        arguments.check_same_dtype("x", x, w1=w1, w2=w2)
-    arguments.check_same_dtype("x", x, b1=b1, b2=b2)
+    dtype = arguments.product_dtype("x", x, w1=w1, w2=w2, b1=b1, b2=b2)
     if x.dim() == 0:
         raise ValueError("x must be [..., width], not a scalar")
     for name, weight, width in (("w1", w1, x.shape[-1:]), ("w2", w2, w1.shape[:1])):
@@ -42,17 +52,43 @@ def feed_forward(
             raise ValueError(f"{name} must be [outputs, {width[0]}], not {list(weight.shape)}")
     arguments.check_shape("b1", b1, w1.shape[:1], "one per row of w1")
     arguments.check_shape("b2", b2, w2.shape[:1], "one per row of w2")
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    check_activation(activation)
     dropout_p = arguments.probability("dropout_p", dropout_p)
 
-    features = (activation, "dropout") if dropout_p else (activation,)
-    backend = choice.select("feed_forward", Request("feed_forward", x.device, x.dtype, 0, features))
-    if backend == "reference":
-        return reference.feed_forward(x, w1, b1, w2, b2, activation, dropout_p)
-    seed = arguments.draw_seed(dropout_p, x.device)
+    request = Request(x.device, dtype, w1.shape[0] or 1, activation, dropout_p)
+    chosen = choice.select(request.kind())
+    half = arguments.autocast_dtype(x.device)
+    if not chosen.is_kernel():
+
+        def fall_back(*tensors: Any) -> Tensor:
+            choice.trace_fallback(OP, chosen)
+            x, w1, b1, w2, b2 = (autocast(tensor, half) for tensor in tensors)
+            return formula(x, w1, b1, w2, b2, activation, dropout_p)
+
+        return fall_back
+
+    forward, plan = FORWARD.bind(eager, chosen.backend, request, (x, w1, b1, w2, b2))
+    weights_to = None if needs_no_cast(w1, half) and needs_no_cast(w2, half) else half
     trains = torch.is_grad_enabled()
-    return FORWARD(x, w1, b1, w2, b2, seed, activation, dropout_p, trains, backend)[0]
+
+    def run(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None) -> Tensor:
+        if half is not None:
+            x, b1, b2 = autocast(x, half), autocast(b1, half), autocast(b2, half)
+            w1, w2 = autocast(w1, weights_to), autocast(w2, weights_to)
+        seed = arguments.draw_seed(dropout_p, request.device)
+        return forward(x, w1, b1, w2, b2, seed, activation, dropout_p, trains, plan)[0]
+
+    return run
+
+
+def check_activation(activation: Any) -> None:
+    if not isinstance(activation, str) or activation not in activations.FUNCTIONS:
+        names = ", ".join(activations.FUNCTIONS)
+        raise ValueError(f"activation must be one of {names}, not {activation!r}")
+
+
+def _request(x: Tensor, w1: Tensor, activation: str, dropout_p: float) -> Request:
+    return Request(x.device, x.dtype, w1.shape[0] or 1, activation, dropout_p)
 
 
 # The second output is the one wide tensor kept for the backward pass. For ReLU it is the hidden
@@ -74,22 +110,21 @@ def _fill(
     activation: str,
     dropout_p: float,
     trains: bool,
-    backend: str,
+    plan: Plan,
 ) -> None:
-    choice.trace_kernel("feed_forward", backend)
-    kernels = choice.kernels(backend)
+    choice.trace_kernel(OP, plan.backend.name)
     out, kept = map(as_rows, outputs)
-    kernels.matmul(as_rows(x), w1.T, kept)
+    # The bias goes in before the product is rounded, which could cross ReLU's kink.
+    plan.backend.matmul(as_rows(x), w1.t(), kept, b1)
     hidden = torch.empty_like(kept) if trains and activation != "relu" else kept
     if kept.numel():
-        problem = ActivationProblem(kept, contiguous(b1), activation, seed, dropout_p)
-        kernels.activation_forward(problem, hidden)
-    kernels.matmul(hidden, w2.T, out, b2)
+        plan.forward(kept, seed, hidden)
+    plan.backend.matmul(hidden, w2.t(), out, b2)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
     x, w1, b1, w2, _, seed, ctx.activation, ctx.dropout_p, trains, ctx.backend = inputs
-    mark_constant(ctx, outputs[1])
+    ctx.mark_non_differentiable(outputs[1])
     # A graph captured under no_grad may yet be trained. Its hidden layer overwrote the product.
     ctx.save_for_backward(x, w1, b1, w2, seed, outputs[1] if trains else None)
 
@@ -122,38 +157,37 @@ def _fill_gradients(
     grad_out: Tensor,
     activation: str,
     dropout_p: float,
-    backend: str,
+    plan: Plan,
     needed: list[bool],
 ) -> None:
-    kernels = choice.kernels(backend)
+    matmul = plan.backend.matmul
     grad_x, grad_w1, grad_b1, grad_w2, grad_b2 = grads
-    kept, grad_out = as_rows(kept).contiguous(), as_rows(grad_out)
-    if activation == "relu":
-        problem = ActivationProblem(kept, None, activation, None, dropout_p)
+    hidden = kept = as_rows(kept).contiguous()
+    grad_out, grad_wide = as_rows(grad_out), torch.empty_like(kept)
+    matmul(grad_out, w2, grad_wide)
+    if not kept.numel():
+        if grad_b1 is not None:
+            grad_b1.zero_()
+    elif activation == "relu":
+        plan.backward(kept, None, grad_wide, None, grad_b1)
     else:
-        problem = ActivationProblem(kept, contiguous(b1), activation, seed, dropout_p)
-    recomputed = torch.empty_like(kept) if activation != "relu" and grad_w2 is not None else None
-
-    grad_wide = torch.empty_like(kept)
-    kernels.matmul(grad_out, w2, grad_wide)
-    if kept.numel():
-        kernels.activation_backward(problem, grad_wide, recomputed, grad_b1)
-    elif grad_b1 is not None:
-        grad_b1.zero_()
+        hidden = kept if grad_w2 is None else torch.empty_like(kept)
+        plan.backward(kept, seed, grad_wide, None if grad_w2 is None else hidden, grad_b1)
     if grad_w2 is not None:
-        kernels.matmul(grad_out.T, kept if recomputed is None else recomputed, grad_w2)
+        matmul(grad_out.t(), hidden, grad_w2)
     if grad_b2 is not None:
         torch.sum(grad_out, 0, out=grad_b2)
     if grad_w1 is not None:
-        kernels.matmul(grad_wide.T, as_rows(x), grad_w1)
+        matmul(grad_wide.t(), as_rows(x), grad_w1)
     if grad_x is not None:
-        kernels.matmul(grad_wide, w1, as_rows(grad_x))
+        matmul(grad_wide, w1, as_rows(grad_x))
 
 
 FORWARD = Operator(
-    "feed_forward",
+    OP,
     "(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, Tensor? seed, str activation, "
     "float dropout_p, bool trains, str backend) -> (Tensor, Tensor)",
+    lambda x, w1, *args: _request(x, w1, args[4], args[5]),
     _allocate,
     _fill,
     _save,
@@ -164,6 +198,7 @@ BACKWARD = Operator(
     "(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? seed, Tensor kept, Tensor grad_out, "
     "str activation, float dropout_p, str backend, bool[] needed)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda x, w1, *args: _request(x, w1, args[5], args[6]),
     _allocate_gradients,
     _fill_gradients,
 )

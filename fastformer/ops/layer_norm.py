@@ -1,16 +1,17 @@
 """Dropout, residual and LayerNorm in one pass each way."""
 
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice, reference
-from fastformer.backends.interface import KERNEL_DTYPES, Request
-from fastformer.backends.problems import LayerNormProblem
+from fastformer.backends import choice
+from fastformer.backends.interface import KERNEL_DTYPES
+from fastformer.backends.reference.layer_norm import OP, Request, formula
 from fastformer.ops import arguments
-from fastformer.ops.arguments import MaybeTensor, as_rows, contiguous
-from fastformer.ops.operator import Operator, Outputs, mark_constant
+from fastformer.ops.checking import checked
+from fastformer.ops.operator import Operator, Outputs
 
 
 @overload
@@ -54,6 +55,20 @@ def add_layer_norm(
     `residual`, `weight` and `bias` may be None. `return_sum` gives (output, sum), for pre-norm
     stacks.
     """
+    tensors = x, residual, weight, bias
+    return checked(_check, tensors, (dropout_p, eps, return_sum))(*tensors)
+
+
+def _check(
+    eager: bool,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    eps: float,
+    return_sum: bool,
+) -> Callable[..., Any]:
     optional = {"residual": residual, "weight": weight, "bias": bias}
     arguments.check_tensors({"x": x}, optional)
     arguments.check_floating(x=x, **optional)
@@ -68,141 +83,94 @@ def add_layer_norm(
         raise ValueError(f"eps must not be negative, and is {eps}")
 
     others = [t.dtype for t in optional.values() if t is not None and t.dtype not in KERNEL_DTYPES]
-    dtype = others[0] if others else x.dtype
-    request = Request("add_layer_norm", x.device, dtype, 0, ("dropout",) if dropout_p else ())
-    backend = choice.select("add_layer_norm", request)
-    if backend == "reference":
-        out, total = reference.add_layer_norm(x, residual, weight, bias, dropout_p, eps)
-    else:
-        seed = arguments.draw_seed(dropout_p, x.device)
-        out, total, _ = FORWARD(
-            x, residual, weight, bias, seed, dropout_p, eps, return_sum, backend
-        )
-    return (out, total) if return_sum else out
+    request = _request(x, dropout_p, eps)
+    chosen = choice.select(request._replace(dtype=others[0] if others else x.dtype).kind())
+    if not chosen.is_kernel():
+
+        def fall_back(*tensors: Any) -> Any:
+            choice.trace_fallback(OP, chosen)
+            results = formula(tensors[0], tensors[1], tensors[2], tensors[3], dropout_p, eps)
+            return results if return_sum else results[0]
+
+        return fall_back
+
+    forward, plan = FORWARD.bind(eager, chosen.backend, request, (x, residual, weight, bias))
+
+    def run(*tensors: Any) -> Any:
+        seed = arguments.draw_seed(dropout_p, request.device)
+        results = forward(*tensors, seed, dropout_p, eps, return_sum, plan)
+        return results[:2] if return_sum else results[0]
+
+    return run
 
 
-def _rows(tensor: MaybeTensor) -> MaybeTensor:
-    if tensor is None:
-        return tensor
-    rows = as_rows(tensor)
-    return rows if rows.stride()[1] == 1 else rows.clone(memory_format=torch.contiguous_format)
+def _request(x: Tensor, dropout_p: float, eps: float) -> Request:
+    return Request(x.device, x.dtype, x.shape[-1] or 1, dropout_p, eps)
 
 
 def _allocate(x: Tensor, residual: Tensor | None, *args: Any) -> Outputs:
-    return_sum = args[-2]
+    return_sum, shape = args[-2], x.shape
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    out = x.new_empty(*x.shape, dtype=dtype)
-    stats = x.new_empty(*x.shape[:-1], 2, dtype=torch.float32)
+    out = x.new_empty(*shape, dtype=dtype)
+    stats = x.new_empty(*shape[:-1], 2, dtype=torch.float32)
     return out, torch.empty_like(out) if return_sum else None, stats
 
 
-def _fill(
-    outputs: Outputs,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    return_sum: bool,
-    backend: str,
-) -> None:
-    choice.trace_kernel("add_layer_norm", backend)
-    if x.numel():
-        problem = LayerNormProblem(
-            _rows(x), _rows(residual), contiguous(weight), contiguous(bias), seed, dropout_p, eps
-        )
-        out, total, stats = outputs
-        choice.kernels(backend).layer_norm_forward(
-            problem, as_rows(out), as_rows(total), as_rows(stats)
-        )
+def _fill(outputs: Outputs, *args: Any) -> None:
+    plan = args[-1]
+    choice.trace_kernel(OP, plan.backend.name)
+    if args[0].numel():
+        plan.forward(*arguments.contiguous(*args[:4]), args[4], *outputs, None)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-    x, residual, weight, bias, seed, ctx.dropout_p, ctx.eps, ctx.summed, ctx.backend = inputs
+    x, residual, weight, bias, seed = inputs[:5]
     _, total, stats = outputs
-    mark_constant(ctx, stats)
-    ctx.dtypes = [None if t is None else t.dtype for t in inputs[:4]]
+    ctx.mark_non_differentiable(stats)
+    ctx.options = inputs[5:]
+    ctx.dtypes = [None if t is None else t.dtype for t in (x, residual, weight, bias)]
     # Adding the inputs again is cheaper than writing their sum, unless the caller asked for it.
-    addends = (total, None) if ctx.summed else (x, residual)
-    ctx.save_for_backward(*addends, weight, bias, seed, stats)
+    addends = (x, residual) if total is None else (total, None)
+    ctx.save_for_backward(*addends, weight, seed, stats)
 
 
 def _backward(
     ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
+    saved, options = ctx.saved_tensors, ctx.options
     if grad_out is None:
         grad_out = torch.zeros_like(saved[0])
     wanted = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
     dtypes = [dtype if needed else None for dtype, needed in wanted]
-    one_grad_for_both = not ctx.dropout_p and dtypes[0] == dtypes[1]
+    one_grad_for_both = not options[0] and dtypes[0] == dtypes[1]
     if one_grad_for_both:
         dtypes[1] = None
-    grad_x, grad_residual, grad_weight, grad_bias = BACKWARD(
-        *saved, grad_out, grad_total, ctx.dropout_p, ctx.eps, ctx.summed, ctx.backend, *dtypes
-    )
-    return grad_x, grad_x if one_grad_for_both else grad_residual, grad_weight, grad_bias
+    grads = BACKWARD(*saved, grad_out, grad_total, *options, *dtypes)
+    return (grads[0], grads[0], *grads[2:]) if one_grad_for_both else grads
 
 
 def _allocate_gradients(x: Tensor, *args: Any) -> Outputs:
     shapes = (x.shape, x.shape, x.shape[-1:], x.shape[-1:])
     pairs = zip(shapes, args[-4:], strict=True)
-    return tuple(
-        None if dtype is None else x.new_empty(*shape, dtype=dtype) for shape, dtype in pairs
-    )
+    return tuple([dtype and x.new_empty(*shape, dtype=dtype) for shape, dtype in pairs])
 
 
-def _fill_gradients(
-    grads: Outputs,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_total: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    summed: bool,
-    backend: str,
-    *_: torch.dtype | None,
-) -> None:
-    if not x.numel():
+def _fill_gradients(grads: Outputs, *args: Any) -> None:
+    if not args[0].numel():
         for grad in grads:
             if grad is not None:
                 grad.zero_()
         return
-    problem = LayerNormProblem(
-        _rows(x),
-        _rows(residual),
-        contiguous(weight),
-        contiguous(bias),
-        seed,
-        dropout_p,
-        eps,
-        summed,
-    )
-    grad_x, grad_residual, grad_weight, grad_bias = grads
-    choice.kernels(backend).layer_norm_backward(
-        problem,
-        as_rows(stats),
-        _rows(grad_out),
-        _rows(grad_total),
-        as_rows(grad_x),
-        as_rows(grad_residual),
-        grad_weight,
-        grad_bias,
-    )
+    *inputs, grad_out, grad_total = arguments.contiguous(*args[:7])
+    summed, plan = args[9:11]
+    plan.backward(*inputs, summed, grad_out, grad_total, *grads, None)
 
 
-_INPUTS = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed"
 FORWARD = Operator(
-    "add_layer_norm",
-    f"({_INPUTS}, float dropout_p, float eps, bool return_sum, str backend)"
-    " -> (Tensor, Tensor?, Tensor)",
+    OP,
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, float dropout_p, "
+    "float eps, bool return_sum, str backend) -> (Tensor, Tensor?, Tensor)",
+    lambda x, *args: _request(x, args[4], args[5]),
     _allocate,
     _fill,
     _save,
@@ -210,9 +178,11 @@ FORWARD = Operator(
 )
 BACKWARD = Operator(
     "add_layer_norm_backward",
-    f"({_INPUTS}, Tensor stats, Tensor grad_out, Tensor? grad_total, float dropout_p, float eps, "
-    "bool summed, str backend, ScalarType? x_dtype, ScalarType? residual_dtype, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? seed, Tensor stats, Tensor grad_out, "
+    "Tensor? grad_total, float dropout_p, float eps, bool summed, str backend, "
+    "ScalarType? x_dtype, ScalarType? residual_dtype, ScalarType? weight_dtype, "
+    "ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda x, *args: _request(x, args[6], args[7]),
     _allocate_gradients,
     _fill_gradients,
 )

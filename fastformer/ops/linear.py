@@ -9,14 +9,15 @@ from torch import Tensor
 from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.ops.arguments import as_dtype, as_rows, autocast, autocast_dtype
-from fastformer.ops.operator import PLAIN_TENSORS, Operator, Outputs
+from fastformer.ops.checking import PLAIN_TENSORS
+from fastformer.ops.operator import Operator, Outputs
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_cpu and choice.named_backend() in ("auto", "cpu"):
         dtype = autocast_dtype(x.device)
         x, bias = autocast(x, dtype), autocast(bias, dtype)
-        uncast = needs_no_cast(weight, x, dtype)
+        uncast = x.dtype == dtype and needs_no_cast(weight, dtype)
         if not uncast:
             weight = autocast(weight, dtype)
         if (uncast or weight.dtype == x.dtype) and _fits_kernel(x, weight, bias):
@@ -24,9 +25,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)  # which also words the errors
 
 
-def needs_no_cast(weight: Tensor, x: Tensor, autocast_to: torch.dtype | None) -> bool:
+def needs_no_cast(weight: Tensor, autocast_to: torch.dtype | None) -> bool:
     """Whether the product rounds this weight itself, which spares copying it and its gradient."""
-    if not (autocast_to == x.dtype == torch.bfloat16 and weight.dtype == torch.float32):
+    if not (autocast_to == torch.bfloat16 and weight.dtype == torch.float32):
         return False
     return _is_ordinary(weight) and choice.cpu_rounds_weights(choice.named_backend())
 
@@ -77,6 +78,7 @@ def _backward(ctx: Any, grad_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
 FORWARD = Operator(
     "linear",
     "(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype) -> (Tensor, Tensor?)",
+    None,
     _allocate,
     _fill,
     _save,

@@ -1,19 +1,19 @@
 """Makes a kernel behave as a torch op, and keeps the dispatcher's cost out of plain eager calls."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from fastformer.backends import plans
+from fastformer.backends.interface import Request
+from fastformer.ops.arguments import check_storage
+from fastformer.ops.checking import are_plain, watcher
 
 Outputs = tuple[Any, ...]  # tensors, and None for results that were not asked for
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-
 _LIBRARY = torch.library.Library("fastformer", "DEF")
-_SCALARS = frozenset((type(None), bool, int, float, str))  # quicker to rule out than by isinstance
-_has_storage = torch._C._has_storage
 
 
 class Operator:
@@ -23,22 +23,25 @@ class Operator:
     is also the fake kernel, so traced and real strides cannot differ. `save` and `backward` are
     autograd's `setup_context` and `backward`; an absent incoming gradient is None. Without them,
     differentiating the operator raises: that is what a second derivative meets.
+
+    The argument `backend` is a name in the schema and a plan in `fill`. A caller that has the plan
+    passes it; otherwise it is looked up for `request(*args)`.
     """
 
     def __init__(
         self,
         name: str,
         schema: str,
+        request: Callable[..., Request] | None,
         allocate: Callable[..., Outputs],
         fill: Callable[..., None],
         save: Callable[[Any, tuple[Any, ...], Outputs], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
     ) -> None:
-        self._allocate, self._fill = allocate, fill
+        self._request, self._allocate, self._fill = request, allocate, fill
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
             ctx.set_materialize_grads(False)
-            ctx.argument_count = len(inputs)
             if save:
                 save(ctx, inputs, output)
 
@@ -50,7 +53,7 @@ class Operator:
                 )
             has_grad = grads[0] is not None or any(grad is not None for grad in grads)
             leading = backward(ctx, *grads) if has_grad else ()
-            return leading + (None,) * (ctx.argument_count - len(leading))
+            return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
 
         def refuse_tangents(*_: Any) -> None:
             raise RuntimeError(
@@ -64,8 +67,10 @@ class Operator:
             return outputs
 
         _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-        _LIBRARY.impl(name, lambda *args: self._run(*args), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._run_dispatched, "CompositeExplicitAutograd")
         self.op = op = getattr(torch.ops.fastformer, name).default
+        self._names = [argument.name for argument in op._schema.arguments]
+        self._backend_at = self._names.index("backend") if request else -1
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
         torch.library.register_autograd(
             op, differentiate, setup_context=setup_context, lib=_LIBRARY
@@ -75,7 +80,7 @@ class Operator:
         # A forward that takes `ctx` spares autograd from binding a signature on every call.
         derivatives: dict[str, Any] = {"backward": differentiate, "jvp": refuse_tangents}
         eager = _function(name, forward=forward_and_save, **derivatives)
-        # What `Function.apply` adds to this is for torch.func, and `__call__` has ruled that out.
+        # What `Function.apply` adds to this is for torch.func, which its callers have ruled out.
         self._apply = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
         # torch.func does not accept the autograd of a library op.
         self._transformable = _function(
@@ -86,40 +91,46 @@ class Operator:
         )
         self._transformable.generate_vmap_rule = True
 
+    def bind(
+        self, eager: bool, backend: str, request: Request, tensors: tuple[Tensor | None, ...]
+    ) -> tuple[Callable[..., Outputs], Any]:
+        """How to make a checked call, and what to pass it as `backend`."""
+        if not eager:
+            return self.__call__, backend
+        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        return self._apply if trains else self._run, plans.get(backend, request)
+
     def __call__(self, *args: Any) -> Outputs:
         watching = watcher()
-        if watching == "dispatcher":
-            return self.op(*args)
         if watching == "transform":
-            return self._transformable.apply(*args)
-        needs_grad = False
-        for arg in args:
-            if type(arg) not in _SCALARS and isinstance(arg, Tensor):
-                # The dispatcher gives memory to wrappers and to lazy zeros and negations.
-                if type(arg) not in PLAIN_TENSORS or not _has_storage(arg):
-                    return self.op(*args)
-                if arg._is_zerotensor() or arg.is_neg():
-                    return self.op(*args)
-                needs_grad = needs_grad or arg.requires_grad
-        if watching or (needs_grad and torch.is_grad_enabled()):
+            return self._transformable.apply(*self._named(args))
+        if watching == "dispatcher" or not are_plain(args):
+            return self.op(*self._named(args))
+        if watching or (
+            torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
+        ):
             return self._apply(*args)
         return self._run(*args)
 
+    def _named(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        at = self._backend_at
+        if at < 0 or isinstance(args[at], str):
+            return args
+        return (*args[:at], args[at].backend.name, *args[at + 1 :])
+
+    def _run_dispatched(self, *args: Any) -> Outputs:
+        for name, arg in zip(self._names, args, strict=False):
+            if isinstance(arg, Tensor):
+                check_storage(name, arg)
+        return self._run(*args)
+
     def _run(self, *args: Any) -> Outputs:
+        at = self._backend_at
+        if self._request and type(args[at]) is str:
+            args = (*args[:at], plans.get(args[at], self._request(*args)), *args[at + 1 :])
         outputs = self._allocate(*args)
         self._fill(outputs, *args)
         return outputs
-
-
-def watcher() -> Literal["dispatcher", "transform", "tangents", None]:
-    """What has to see the calls made now, apart from reverse-mode autograd."""
-    if torch.compiler.is_compiling():
-        return "dispatcher"
-    if torch._C._are_functorch_transforms_active():
-        return "transform"
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return "dispatcher"
-    return "tangents" if forward_ad._current_level >= 0 else None
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

@@ -104,7 +104,7 @@ def stand_in(refusal=None, deferral=None):
     return SimpleNamespace(
         refusal=lambda request: refusal,
         deferral=lambda request: deferral,
-        try_decoding_step=lambda *_: None,
+        settings=lambda device: None,
     )
 
 

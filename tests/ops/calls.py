@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends.reference import attention, feed_forward
 from tests import oracle
 from tests.accuracy import SEED, check
 
@@ -123,3 +124,14 @@ check_drop_in = partial(_check, "scaled_dot_product_attention", attention_keep)
 check_layer_norm = partial(_check, "add_layer_norm", layer_norm_keep)
 check_feed_forward = partial(_check, "feed_forward", feed_forward_keep)
 check_loss = partial(_check, "linear_cross_entropy", None)
+
+
+def activation_plan(kernels, matrix, name, dropout_p=0.0):
+    request = feed_forward.Request(matrix.device, matrix.dtype, matrix.shape[1], name, dropout_p)
+    return kernels.plan(request)
+
+
+def packed_plan(kernels, query, key, value, offsets):
+    """The plan and its inputs, for offsets that the op would refuse."""
+    inputs = attention.Inputs(query, key, value, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    return kernels.plan(attention.Request.of(inputs, attention.Options())), inputs

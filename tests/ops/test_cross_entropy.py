@@ -156,13 +156,15 @@ def test_one_unbatched_row(backend, reduction):
 @pytest.mark.parametrize(("reduction", "passes"), [("mean", 1), ("sum", 1), ("none", 2)])
 def test_only_counted_rows_are_projected_a_chunk_at_a_time(backend, monkeypatch, reduction, passes):
     backend_class, seen = type(kernels(backend.name)), []
-    cross_entropy = backend_class.cross_entropy
+    make_plan = backend_class.plan
 
-    def counting(self, problem, *results):
-        seen.append(len(problem.logits))
-        cross_entropy(self, problem, *results)
+    def counting(self, request):
+        plan = make_plan(self, request)
+        forward = plan.forward
+        plan.forward = lambda logits, *rest: seen.append(len(logits)) or forward(logits, *rest)
+        return plan
 
-    monkeypatch.setattr(backend_class, "cross_entropy", counting)
+    monkeypatch.setattr(backend_class, "plan", counting)
     input, linear_weight, target = loss_inputs(backend, (40,))
     target[::2] = -100
     run(ff.linear_cross_entropy, input, linear_weight, target, reduction=reduction)

@@ -296,6 +296,7 @@ class Worker {
 void matmul(const MatmulProblem& p, const Tensor& out, int threads) {
   const Index rows = out.size[0], columns = out.size[1];
   threads = threads_for(double(rows + kLanes) * columns * p.a.size[1], threads);
+  if (has_few_rows(p, out)) return matmul_few_rows(p, out, threads);
   const Rectangle cell = choose_grid(rows, columns, threads);
   const Tasks tasks(p, cell, threads);
   with_math(p.a.dtype, [&](auto math) {

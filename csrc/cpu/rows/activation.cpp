@@ -1,4 +1,4 @@
-// The middle of a feed-forward layer: bias, activation and dropout, in one pass each way.
+// The middle of a feed-forward layer: activation and dropout, in one pass each way.
 #include "kernels.h"
 #include "rows/tasks.h"
 #include "simd/vector_math.h"
@@ -30,7 +30,7 @@ FF_INLINE Activated activate(Vec x, Vec grad) {
 
 template <class Body>
 void with_activation(Activation activation, Body&& body) {
-  unroll<4>([&](auto i) {
+  unroll<std::size(kActivationNames)>([&](auto i) {
     constexpr auto kKind = static_cast<Activation>(decltype(i)::value);
     if (activation == kKind) body(std::integral_constant<Activation, kKind>{});
   });
@@ -61,14 +61,13 @@ class Factors {
 
 void activation_forward(const ActivationProblem& p, const Tensor& hidden, int threads) {
   const Index width = p.projected.size[1];
-  const RowBuffer biases(p.bias, width, 0);
   with_activation(p.activation, [&](auto kind) {
     RowTasks(p.projected.size[0], width, threads).for_each_row([&] {
       return [&, dropout = Factors(p.dropout, width)](Index row) {
-        const float *const factors = dropout.of_row(row), *const bias = biases;
+        const float* const factors = dropout.of_row(row);
         const Row in = Matrix(p.projected).row(row), out = Matrix(hidden).row(row);
         for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
-          const Vec x = in.load(i, count) + load(bias + i);
+          const Vec x = in.load(i, count);
           out.store(i, count, activate<decltype(kind)::value>(x, Vec{}).value * load(factors + i));
         });
       };
@@ -79,17 +78,16 @@ void activation_forward(const ActivationProblem& p, const Tensor& hidden, int th
 void activation_backward(const ActivationProblem& p, const Tensor& grad, const Tensor& hidden,
                          const Tensor& grad_bias, int threads) {
   const Index width = p.projected.size[1];
-  const RowBuffer biases(p.bias, width, 0);
   const RowTasks tasks(p.projected.size[0], width, threads);
   ColumnSums column_sums(tasks, width, 1);
   with_activation(p.activation, [&](auto kind) {
     column_sums.for_each_row([&] {
       return [&, dropout = Factors(p.dropout, width)](Index row, float* sums) {
-        const float *const factors = dropout.of_row(row), *const bias = biases;
+        const float* const factors = dropout.of_row(row);
         const Row in = Matrix(p.projected).row(row), out = Matrix(hidden).row(row);
         const Row grads = Matrix(grad).row(row);
         for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
-          const Vec x = in.load(i, count) + load(bias + i), factor = load(factors + i);
+          const Vec x = in.load(i, count), factor = load(factors + i);
           const Activated result =
               activate<decltype(kind)::value>(x, grads.load(i, count) * factor);
           grads.store(i, count, result.grad);

@@ -84,6 +84,7 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
                                dropout ? +factors : nullptr};
       const Row total = row_of<Floats>(outputs.total, row);
       const ResultRow<Floats> out(outputs.out, row);
+      const Row copy = row_of<false>(outputs.copy, row);
       const NextRow<Floats> next_x(p.x, row, scratch), next_residual(p.residual, row, scratch);
       float* const values = scratch;
       const float *const weight = weights, *const bias = biases;
@@ -95,6 +96,7 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
         store(values + i, value);
         sum += value;
       });
+      if (!out) return;
       const float mean = sum_of_lanes(sum) / width;
 
       Vec deviations = {}, squares = {};
@@ -110,7 +112,9 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
       for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
         next_residual.prefetch(i);
         const Vec normalised = (load(values + i) - mean - correction) * inverse_std;
-        out.store(i, count, normalised * load(weight + i) + load(bias + i));
+        const Vec result = normalised * load(weight + i) + load(bias + i);
+        out.store(i, count, result);
+        if (copy) copy.store(i, count, result);
       });
       float* stats = outputs.stats.as<float>() + 2 * row;
       stats[0] = mean, stats[1] = inverse_std;
@@ -121,11 +125,12 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
 template <bool Floats>
 void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGradients& grads,
               int threads) {
-  const Index width = p.x.size[1];
+  const Tensor& incoming = stats ? grads.out : grads.total;
+  const Index width = incoming.size[1];
   const RowBuffer weights(p.weight, width, 1);
   const DropoutMask dropout(p.dropout);
-  const RowTasks tasks(p.x.size[0], width, threads);
-  ColumnSums column_sums(tasks, width, 2);
+  const RowTasks tasks(incoming.size[0], width, threads);
+  ColumnSums column_sums(tasks, width, grads.x_sums ? 3 : 2);
 
   column_sums.for_each_row([&] {
     return [&, scratch = RowBuffer(width), drawn = RowBuffer(width)](Index row, float* sums) {
@@ -136,6 +141,18 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
       const Row grad_out = row_of<Floats>(grads.out, row),
                 grad_total = row_of<Floats>(grads.total, row);
       const ResultRow<Floats> grad_x(grads.x, row), grad_residual(grads.residual, row);
+      float* const x_sums = grads.x_sums ? sums + 2 * column_sums.stride() : nullptr;
+      const auto write = [&](Index i, int count, Vec grad) FF_LAMBDA {
+        if (grad_total) grad += grad_total.load(i, count);
+        if (grad_residual) grad_residual.store(i, count, grad);
+        if (factors) grad *= load(factors + i);
+        if (grad_x) grad_x.store(i, count, grad);
+        if (x_sums) store(x_sums + i, load(x_sums + i) + grad);
+      };
+      if (!stats) {
+        return for_each_vector(width,
+                               [&](Index i, int count) FF_LAMBDA { write(i, count, Vec{}); });
+      }
       const NextRow<Floats> next_x(p.x, row, scratch), next_residual(p.residual, row, scratch),
           next_grad(grads.out, row, scratch);
       const float mean = stats.as<float>()[2 * row], inverse_std = stats.as<float>()[2 * row + 1];
@@ -161,16 +178,14 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
         const Vec incoming = grad_out.load(i, count);
         store(weight_sums + i, load(weight_sums + i) + incoming * normalised);
         store(bias_sums + i, load(bias_sums + i) + incoming);
-        Vec grad =
-            (incoming * load(weight + i) - grad_mean - normalised * projection) * inverse_std;
-        if (grad_total) grad += grad_total.load(i, count);
-        if (grad_residual) grad_residual.store(i, count, grad);
-        if (grad_x) grad_x.store(i, count, factors ? grad * load(factors + i) : grad);
+        const Vec centred = incoming * load(weight + i) - grad_mean;
+        write(i, count, (centred - normalised * projection) * inverse_std);
       });
     };
   });
   column_sums.write(0, grads.weight);
   column_sums.write(1, grads.bias);
+  column_sums.write(2, grads.x_sums);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// dropout(activation(projected + bias)) and its gradient, over contiguous matrices.
+// dropout(activation(projected)) and its gradient, over contiguous matrices.
 //
 // A warp keeps to one span of columns and takes every `row_step`th row, loading a row ahead. Its
-// bias and its share of the bias's gradient thus stay in registers, and warps never meet.
+// share of the gradient's column sums thus stays in registers, and warps never meet.
 #pragma once
 
 #include "rows/span.cuh"
@@ -51,7 +51,6 @@ struct Silu {
 
 struct ActivationParams {
   const void* projected;
-  const void* bias;  // or null
   void* hidden;      // may be `projected`; in the backward pass may be null
   void* grad;        // backward only: of `hidden` on entry, and of `projected` on return
   float* bias_sums;  // backward only: [row_step, width] for column_sums, or null
@@ -74,8 +73,7 @@ FF_DEVICE void activation(const ActivationParams& p) {
     if constexpr (kBackward) next_grad = span.template load<T>(p.grad, row);
   };
   load(first_row);
-  LaneFloats bias, bias_sums = {};
-  span.template load<T>(p.bias).unpack(bias);
+  LaneFloats bias_sums = {};
 
   for (i64 row = first_row; row < p.rows; row += p.row_step) {
     const u32 kept = span.kept(p.dropout, row);
@@ -85,7 +83,7 @@ FF_DEVICE void activation(const ActivationParams& p) {
     if (row + p.row_step < p.rows) load(row + p.row_step);
 
     FF_EACH_ELEMENT(i) {
-      const ValueAndSlope f = Function::at(hidden[i] + bias[i]);
+      const ValueAndSlope f = Function::at(hidden[i]);
       hidden[i] = f.value;
       // A unit that ReLU or dropout turned off passes nothing on, not even an overflow.
       if constexpr (kBackward) {

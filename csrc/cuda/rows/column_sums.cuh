@@ -9,12 +9,12 @@ namespace ff {
 
 struct ColumnSumsParams {
   const float* partial;  // [gridDim.y, rows, width]
-  void* out[2];          // [width], for each blockIdx.y
+  void* out[3];          // [width], for each blockIdx.y
   int rows, width;
 };
 
 // A block takes 32 columns, and its warps share out the rows.
-template <typename First, typename Second, int kWarps>
+template <typename First, typename Second, typename Third, int kWarps>
 FF_DEVICE void column_sums(const ColumnSumsParams& p) {
   auto& s_sums = shared_memory<float[kWarps][kWarpSize]>();
   const int column = blockIdx.x * kWarpSize + lane_index();
@@ -31,8 +31,10 @@ FF_DEVICE void column_sums(const ColumnSumsParams& p) {
   for (int warp = 1; warp < kWarps; ++warp) sum += s_sums[warp][lane_index()];
   if (blockIdx.y == 0) {
     static_cast<First*>(p.out[0])[column] = from_float<First>(sum);
-  } else {
+  } else if (blockIdx.y == 1) {
     static_cast<Second*>(p.out[1])[column] = from_float<Second>(sum);
+  } else {
+    static_cast<Third*>(p.out[2])[column] = from_float<Third>(sum);
   }
 }
 

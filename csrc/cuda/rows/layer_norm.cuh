@@ -4,6 +4,7 @@
 // that is wider than that (Config::kWide) are the remaining spans read again for each pass.
 // One wave of blocks takes all the rows, loading a row ahead, so weights and column sums stay in
 // registers too. Config also names each tensor's element type, and kRun. Tensors are contiguous.
+// Config::kExtra adds the forward pass's copy, or the backward pass's sums of grad_x.
 #pragma once
 
 #include "rows/reduction.cuh"
@@ -17,21 +18,22 @@ struct LayerNormInputs {
   const void* weight;    // or null
   i64 rows;
   RowDropout dropout;
-  float2* stats;  // [rows]: the mean and the reciprocal deviation
+  float2* stats;  // [rows]: the mean and the reciprocal deviation; null for the sum alone
   int width;
   float inverse_width;
 };
 
 struct LayerNormForwardParams {
-  LayerNormInputs in;
+  LayerNormInputs inputs;
   const void* bias;  // or null
   void* out;
   void* total;  // or null
+  void* copy;
   float eps;
 };
 
 struct LayerNormBackwardParams {
-  LayerNormInputs in;
+  LayerNormInputs inputs;
   const void* grad_out;
   const void* grad_total;  // or null, as is each of the results
 
@@ -39,6 +41,7 @@ struct LayerNormBackwardParams {
   void* grad_residual;
   float* weight_sums;  // [blocks, width], for column_sums
   float* bias_sums;
+  float* x_sums;
   int summed;  // x is the sum already
 };
 
@@ -84,8 +87,8 @@ template <typename Config>
 FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
   using Row = LayerNormRow<Config>;
   using Columns = typename Row::Columns;
-  using Out = typename Config::Out;
-  const LayerNormInputs& in = p.in;
+  using Total = typename Config::Total;
+  const LayerNormInputs& in = p.inputs;
   const Columns own = Row::own_span(in);
   const auto load_affine = [&](Columns span, LaneFloats& weight, LaneFloats& bias) {
     Row::load_weight(weight, in, span);
@@ -100,7 +103,7 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
     const auto add = [&](Columns span, const typename Row::Addends& addends, LaneFloats& total) {
       Row::add(total, addends, span.kept(in.dropout, row), in.dropout.keep_scale);
       if (p.total) {
-        FF_EACH_ELEMENT(i) total[i] = rounded<Out>(total[i]);
+        FF_EACH_ELEMENT(i) total[i] = rounded<Total>(total[i]);
       }
     };
     LaneFloats own_total;
@@ -120,9 +123,10 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
 
     float sum = 0;
     pass([&](Columns span, const LaneFloats& total) {
-      span.template store<Out>(p.total, row, total);
+      span.template store<Total>(p.total, row, total);
       FF_EACH_ELEMENT(i) sum += total[i];
     });
+    if (!in.stats) continue;
     // Rounded here: fused into some of its uses, it would differ from one to the next.
     const float rough_mean = __fmul_rn(block.sum(sum), in.inverse_width);
 
@@ -145,7 +149,8 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
                            const LaneFloats& bias) {
       LaneFloats out;
       FF_EACH_ELEMENT(i) out[i] = fmaf((total[i] - mean) * scale, weight[i], bias[i]);
-      span.template store<Out>(p.out, row, out);
+      span.template store<typename Config::Out>(p.out, row, out);
+      if constexpr (Config::kExtra) span.template store<typename Config::Copy>(p.copy, row, out);
     };
     write(own, own_total, own_weight, own_bias);
     for_the_rest([&](Columns span, const LaneFloats& total) {
@@ -162,7 +167,7 @@ template <typename Config>
 FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
   using Row = LayerNormRow<Config>;
   using Columns = typename Row::Columns;
-  const LayerNormInputs& in = p.in;
+  const LayerNormInputs& in = p.inputs;
 
   struct Loaded {
     typename Row::Addends addends;
@@ -181,10 +186,11 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
   };
 
   const Columns own = Row::own_span(in);
-  LaneFloats own_weight, weight_sums = {}, bias_sums = {};
+  LaneFloats own_weight, weight_sums = {}, bias_sums = {}, x_sums = {};
   Row::load_weight(own_weight, in, own);
   Loaded next = load(own, blockIdx.x);
-  float2 next_stats = in.stats[blockIdx.x];
+  const auto load_stats = [&](i64 row) { return in.stats ? in.stats[row] : make_float2(0, 0); };
+  float2 next_stats = load_stats(blockIdx.x);
   BlockReduction block;
 
   for (i64 row = blockIdx.x; row < in.rows; row += gridDim.x) {
@@ -198,11 +204,12 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
       loaded.grad_out.unpack(t.grad_out);
       return t;
     };
+    const bool started = row != blockIdx.x;
     const auto own_grad_total = load_grad_total(own, row);
     const Terms own_terms = expand(own, next);
     if (row + gridDim.x < in.rows) {
       next = load(own, row + gridDim.x);
-      next_stats = in.stats[row + gridDim.x];
+      next_stats = load_stats(row + gridDim.x);
     }
 
     float plain = 0, weighted = 0;
@@ -218,8 +225,6 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
     };
     gather(own_terms, own_weight, weight_sums, bias_sums);
     Row::for_remaining_spans(own, [&](Columns span) {
-      const bool started = row != blockIdx.x;
-
       LaneFloats weight, for_weight, for_bias;
       Row::load_weight(weight, in, span);
       span.template load<float>(started ? p.weight_sums : nullptr, blockIdx.x).unpack(for_weight);
@@ -232,7 +237,7 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
     const float mean_plain = sums.x * in.inverse_width, mean_weighted = sums.y * in.inverse_width;
 
     const auto write = [&](Columns span, const Terms& t, const LaneFloats& weight,
-                           const auto& grad_total) {
+                           const auto& grad_total, LaneFloats& for_x) {
       LaneFloats grad;
       grad_total.unpack(grad);
       FF_EACH_ELEMENT(i) {
@@ -243,16 +248,22 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
       span.template store<typename Config::GradResidual>(p.grad_residual, row, grad);
       apply_dropout(grad, t.kept, in.dropout);
       span.template store<typename Config::GradX>(p.grad_x, row, grad);
+      if constexpr (Config::kExtra) {
+        FF_EACH_ELEMENT(i) for_x[i] += grad[i];
+      }
     };
-    write(own, own_terms, own_weight, own_grad_total);
+    write(own, own_terms, own_weight, own_grad_total, x_sums);
     Row::for_remaining_spans(own, [&](Columns span) {
-      LaneFloats weight;
+      LaneFloats weight, for_x;
       Row::load_weight(weight, in, span);
-      write(span, expand(span, load(span, row)), weight, load_grad_total(span, row));
+      span.template load<float>(started ? p.x_sums : nullptr, blockIdx.x).unpack(for_x);
+      write(span, expand(span, load(span, row)), weight, load_grad_total(span, row), for_x);
+      if constexpr (Config::kExtra) span.template store<float>(p.x_sums, blockIdx.x, for_x);
     });
   }
   own.template store<float>(p.weight_sums, blockIdx.x, weight_sums);
   own.template store<float>(p.bias_sums, blockIdx.x, bias_sums);
+  if constexpr (Config::kExtra) own.template store<float>(p.x_sums, blockIdx.x, x_sums);
 }
 
 }  // namespace ff

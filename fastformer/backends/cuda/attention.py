@@ -1,7 +1,9 @@
 """Attention on the CUDA kernels: buffers, grids and launches. Nothing here reads a tensor."""
 
 import math
+from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from fastformer.backends.cuda import tiles
 from fastformer.backends.cuda.attention_params import (
     MAX_ROWS,
     MAX_STRIDE_BYTES,
+    VECTOR_BYTES,
     BackwardParams,
     ForwardParams,
     Grid,
@@ -20,104 +23,189 @@ from fastformer.backends.cuda.attention_params import (
     RowTermsParams,
     Side,
     byte_strides,
-    describe,
+    constants,
+    locate,
     pairs,
-    rows,
+    whole_vectors,
 )
-from fastformer.backends.cuda.launch import architecture, ceil_div, launch, pointer
+from fastformer.backends.cuda.launch import Kernel, architecture, ceil_div
 from fastformer.backends.cuda.variant import Variant
-from fastformer.backends.interface import Request
-from fastformer.backends.problems import AttentionProblem, is_packed
+from fastformer.backends.interface import Backend, Kind
+from fastformer.backends.reference import attention as contract
+from fastformer.backends.reference.attention import Inputs
 
-_VECTOR_BYTES = 16
 # A deterministic backward pass keeps a copy of dQ for each block that shares a head. It makes
 # enough copies to fill a card with blocks, up to a limit that keeps memory linear in length.
 _WANTED_BLOCKS = 256
 _MAX_SPLITS = 16
 
 
-def forward(
-    problem: AttentionProblem, out: Tensor, remainder: Tensor | None, stats: Tensor
-) -> None:
-    if not out.numel():
-        return
-    p, row = _with_aligned_inputs(problem), _tiles(problem)
-    described = describe(p)
-    results = [out] if remainder is None else [out, remainder]
-    targets = _aligned_targets(results)
-    grid = Grid(_slots(described, described.queries, row.forward.queries), p.query.shape[1])
-    params = ForwardParams(described, grid, *map(rows, targets), stats=rows(stats))
-    variant = variants.tiled("forward", out.dtype, row.head_size, row.forward, described.plain)
-    launch(variant, out.device, (grid.tiles * grid.heads * _batch(p),), params)
-    _copy_back(results, targets)
+class Plan(contract.Plan):
+    def __init__(self, backend: Backend, request: contract.Request) -> None:
+        super().__init__(backend, request)
+        dtype, sizes = request.dtype, (request.key_size, request.value_size)
+        self._row = tiles.choose(architecture(request.device), dtype, max(sizes))
+        self._packed = "packed" in request.given
+        self._whole_rows = all(size == whole_vectors(size, dtype) for size in sizes)
+        problem = constants(request)
+        self._plain = not (problem.has_terms or request.options.dropout_p)
+        self._forward = ForwardParams(problem, Grid(heads=request.heads))
+        tile = self._row.backward
+        self._backward = BackwardParams(problem, splits=MAX_ROWS // tile.keys, bias_row_mask=-1)
+        self._kernels: dict[tuple[str, bool], Kernel] = {}
+
+    def forward(self, inputs: Inputs, out: Tensor, remainder: Tensor | None, stats: Tensor) -> None:
+        if not out.numel():
+            return
+        tensors = results = (*inputs[:3], out, remainder)
+        rows, aligned = locate(*tensors)
+        if not (aligned and self._whole_rows):
+            tensors = (*map(_aligned, tensors[:3]), *map(_aligned_target, tensors[3:]))
+            rows, _ = locate(*tensors)
+        params = ForwardParams.from_buffer_copy(self._forward)
+        p = params.problem
+        p.query, p.key, p.value, params.out, params.remainder = rows
+        (params.stats,), _ = locate(stats)
+        mask, batch, plain = self._describe(p, inputs)
+        params.grid.tiles = slots = _slots(p, p.queries, self._row.forward.queries)
+        kernel = self._kernels.get(("forward", plain)) or self._bind("forward", plain)
+        kernel.launch(params, slots * self.request.heads * batch)
+        del mask  # which had to live until now
+        if tensors is not results:
+            _copy_back(results[3:], tensors[3:])
+
+    def backward(
+        self,
+        inputs: Inputs,
+        out: Tensor,
+        remainder: Tensor | None,
+        stats: Tensor,
+        grad_out: Tensor,
+        grad_query: Tensor,
+        grad_key: Tensor,
+        grad_value: Tensor,
+        grad_bias: Tensor | None,
+    ) -> None:
+        if not (out.numel() and grad_value.numel()):
+            for grad in (grad_query, grad_key, grad_value):
+                grad.zero_()
+            return
+        params = BackwardParams.from_buffer_copy(self._backward)
+        p, tile, key_heads = params.problem, self._row.backward, self.request.key_heads
+        mask, batch, plain = self._describe(p, inputs)
+        slots, copies = _slots(p, p.keys, tile.keys), 1
+        ordered = torch._C._get_deterministic_algorithms()
+        if ordered:
+            longest = ceil_div(p.keys.rows, tile.keys)
+            copies = min(ceil_div(_WANTED_BLOCKS, batch * key_heads), _MAX_SPLITS, longest)
+            params.splits, slots = copies, slots if self._packed else copies
+
+        # Blocks add to zeroed fp32: the gradient itself, or [copies, ..., width].
+        if copies == 1 and self._whole_rows and grad_query.dtype == torch.float32:
+            query_sums = first_sums = grad_query.zero_()
+        else:
+            shape = (copies, *grad_query.shape[:-1], p.key_width)
+            query_sums = grad_query.new_zeros(shape, dtype=torch.float32)
+            first_sums = query_sums[0]
+            params.split_stride = 4 * first_sums.numel() if copies > 1 else 0
+        terms = stats.new_empty((*stats.shape[:-1], 4))
+        tensors = given = (*inputs[:3], out, remainder, grad_out, grad_key, grad_value)
+        rows, aligned = locate(*tensors, first_sums, terms)
+        if not (aligned and self._whole_rows):
+            tensors = (*map(_aligned, tensors[:6]), *map(_aligned_target, tensors[6:]))
+            rows, _ = locate(*tensors, first_sums, terms)
+        p.query, p.key, p.value = rows[:3]
+        params.grad_out, params.grad_key, params.grad_value = rows[5:8]
+        params.grad_query, params.row_terms = rows[8:]
+        self._gather_row_terms(rows[3:6], stats, terms, p)
+
+        bias_sums = grad_bias
+        # Blocks that add to the same part of a broadcast bias get an order by running in turn.
+        batch_step, head_step = batch, key_heads
+        if grad_bias is not None:
+            bias_sums = _bias_sums(grad_bias, tile.queries)
+            params.grad_bias = pairs(bias_sums)
+            params.bias_row_mask = -1 if bias_sums is grad_bias else tile.queries - 1
+            if ordered:
+                batch_step, head_step = grad_bias.shape[0], min(grad_bias.shape[1], key_heads)
+        kernel = self._kernels.get(("backward", plain)) or self._bind("backward", plain)
+        for first_batch, first_head in product(
+            range(0, batch, batch_step), range(0, key_heads, head_step)
+        ):
+            params.grid = Grid(slots, head_step, first_head, first_batch)
+            kernel.launch(params, slots * head_step * batch_step)
+        del mask  # which had to live until now
+
+        if tensors is not given:
+            _copy_back(given[6:], tensors[6:])
+        if query_sums is not grad_query:
+            total = query_sums.sum(0) if copies > 1 else first_sums
+            grad_query.copy_(total if self._whole_rows else total[..., : grad_query.shape[-1]])
+        if bias_sums is not None and bias_sums is not grad_bias:
+            torch.sum(bias_sums, 2, keepdim=True, out=grad_bias)
+
+    def _describe(self, p: Problem, inputs: Inputs) -> tuple[Tensor | None, int, bool]:
+        """Fills in all but query, key and value. Gives the mask that `p` points to, the grid's
+        batch size, and whether the plain kernel serves.
+        """
+        query, key, _, mask, bias, slopes, query_offsets, key_offsets, seed = inputs[:9]
+        batch, plain = 1, self._plain
+        if query_offsets is not None and key_offsets is not None:
+            queries, keys = query.shape[0], key.shape[0]
+            p.queries = Side(query_offsets.data_ptr(), queries)
+            p.keys = Side(key_offsets.data_ptr(), keys)
+            p.sequences = query_offsets.numel() - 1
+            p.wide_offsets = query_offsets.dtype == torch.int64
+        else:
+            (batch, _, queries, _), keys = query.shape, key.shape[2]
+            p.queries.rows, p.keys.rows = queries, keys
+        if max(queries, keys) >= MAX_ROWS:
+            raise ValueError(
+                f"query has {queries} rows and key {keys}; "
+                f"the CUDA kernels take fewer than {MAX_ROWS}"
+            )
+        if mask is not None and mask.shape[2] > 1 and mask.stride(2):
+            p.pair_mask, plain = pairs(mask), False
+        elif mask is not None:
+            if mask.shape[3] != keys or mask.stride(3) != 1:
+                mask = mask[:, :, :1].expand(-1, -1, -1, keys).contiguous()
+            p.key_mask = pairs(mask)
+        if bias is not None:
+            p.bias, p.float_bias = pairs(bias), bias.dtype == torch.float32
+        if slopes is not None:
+            p.alibi_slopes = slopes.data_ptr()
+        if seed is not None:
+            p.seed = seed.data_ptr()
+        return mask, batch, plain
+
+    def _gather_row_terms(self, rows: list[Rows], stats: Tensor, terms: Tensor, p: Problem) -> None:
+        """`rows` are those of the output, its remainder and its gradient."""
+        stats = stats.clone() if stats.data_ptr() % 8 else stats  # a saved-tensor hook's doing
+        count, sizes = stats.numel() // 2, stats.shape[-3:-1]
+        addresses = stats.data_ptr(), terms.data_ptr()
+        params = RowTermsParams(*rows, *addresses, count, *sizes, p.value_width, p.keep_scale)
+        if self._packed:  # the kernel takes the axes in the order of `stats`
+            for each in (params.out, params.remainder, params.grad_out):
+                each.head_stride, each.row_stride = each.row_stride, each.head_stride
+        kernel = self._kernels.get(("row_terms", True)) or self._bind("row_terms", True)
+        kernel.launch(params, -(-count * variants.ROW_TERMS_LANES // kernel.variant.threads))
+
+    def _bind(self, name: Any, plain: bool) -> Kernel:
+        """A kernel is compiled when a call first needs it."""
+        dtype, row = self.request.dtype, self._row
+        if name == "row_terms":
+            variant = variants.row_terms(dtype)
+        else:
+            variant = variants.tiled(name, dtype, row.head_size, row.passes()[name], plain)
+        self._kernels[name, plain] = Kernel(variant, self.request.device)
+        return self._kernels[name, plain]
 
 
-def backward(
-    problem: AttentionProblem,
-    out: Tensor,
-    remainder: Tensor | None,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_query: Tensor,
-    grad_key: Tensor,
-    grad_value: Tensor,
-    grad_bias: Tensor | None,
-) -> None:
-    if not (out.numel() and grad_value.numel()):
-        for grad in (grad_query, grad_key, grad_value):
-            grad.zero_()
-        return
-    p, row = _with_aligned_inputs(problem), _tiles(problem)
-    described, tile, grad_out = describe(p), row.backward, _aligned(grad_out)
-    row_terms = _row_terms(out, remainder, stats, grad_out, described.keep_scale)
-
-    ordered = torch.are_deterministic_algorithms_enabled()
-    batch, key_heads = _batch(p), p.key.shape[1]
-    slots = _slots(described, described.keys, tile.keys)
-    copies = 1
-    if ordered:
-        longest = ceil_div(described.keys.rows, tile.keys)
-        copies = min(ceil_div(_WANTED_BLOCKS, batch * key_heads), _MAX_SPLITS, longest)
-        slots = slots if is_packed(p) else copies
-    query_sums = _query_sums(grad_query, p.query.shape[-1], copies)
-    bias_sums = _bias_sums(grad_bias, tile.queries)
-    targets = _aligned_targets([grad_key, grad_value])
-    params = BackwardParams(
-        problem=described,
-        grad_out=rows(grad_out),
-        row_terms=rows(row_terms),
-        grad_query=rows(query_sums if query_sums is grad_query else query_sums[0]),
-        grad_key=rows(targets[0]),
-        grad_value=rows(targets[1]),
-        grad_bias=pairs(bias_sums),
-        bias_row_mask=-1 if bias_sums is grad_bias else tile.queries - 1,
-        splits=copies if ordered else MAX_ROWS // tile.keys,
-        split_stride=byte_strides(query_sums)[0] if copies > 1 else 0,
-    )
-
-    # Blocks that add to the same part of a broadcast bias get an order by running in turn.
-    batch_step, head_step = batch, key_heads
-    if ordered and grad_bias is not None:
-        batch_step, head_step = grad_bias.shape[0], min(grad_bias.shape[1], key_heads)
-    variant = variants.tiled("backward", out.dtype, row.head_size, tile, described.plain)
-    for first_batch, first_head in product(
-        range(0, batch, batch_step), range(0, key_heads, head_step)
-    ):
-        params.grid = Grid(slots, head_step, first_head, first_batch)
-        launch(variant, out.device, (slots * head_step * batch_step,), params)
-
-    _copy_back([grad_key, grad_value], targets)
-    if query_sums is not grad_query:
-        _copy_back([grad_query], [query_sums.sum(0) if copies > 1 else query_sums[0]])
-    if bias_sums is not None and bias_sums is not grad_bias:
-        torch.sum(bias_sums, 2, keepdim=True, out=grad_bias)
-
-
-def deferral(request: Request, architecture: int) -> str | None:
+def deferral(kind: Kind, architecture: int) -> str | None:
     """Torch gets the calls for which it has tensor cores and these kernels only FMAs."""
-    if tiles.choose(architecture, request.dtype, request.head_size).forward.product == "mma":
+    if tiles.choose(architecture, kind.dtype, kind.head_size).forward.product == "mma":
         return None
-    if not torch_cuda.has_tensor_core_kernel(request, architecture):
+    if not torch_cuda.has_tensor_core_kernel(kind, architecture):
         return None
     return (
         f"on sm_{architecture} torch uses tensor cores for this call, and the CUDA kernels do not"
@@ -134,58 +222,16 @@ def usual_variants(architecture: int) -> list[Variant]:
     return found
 
 
-def _tiles(p: AttentionProblem) -> tiles.Row:
-    head_size = max(p.query.shape[-1], p.value.shape[-1])
-    return tiles.choose(architecture(p.query.device), p.query.dtype, head_size)
-
-
-def _batch(p: AttentionProblem) -> int:
-    return 1 if is_packed(p) else p.query.shape[0]
-
-
 def _slots(problem: Problem, side: Side, tile_rows: int) -> int:
     """The blocks of one head, as `find_work` in sequence.cuh counts them."""
     if side.offsets:
         return side.rows // tile_rows + problem.sequences + 2
-    return ceil_div(side.rows, tile_rows)
+    return -(-side.rows // tile_rows)
 
 
-def _row_terms(
-    out: Tensor, remainder: Tensor | None, stats: Tensor, grad_out: Tensor, keep_scale: float
-) -> Tensor:
-    def in_order(tensor: Tensor | None) -> Rows:
-        return rows(tensor if tensor is None or tensor.dim() == 4 else tensor[None])
-
-    out, remainder = _aligned(out), None if remainder is None else _aligned(remainder)
-    terms = stats.new_empty((*stats.shape[:-1], 4))
-    count, variant = math.prod(stats.shape[:-1]), variants.row_terms(out.dtype)
-    params = RowTermsParams(
-        in_order(out),
-        in_order(remainder),
-        in_order(grad_out),
-        pointer(stats),
-        pointer(terms),
-        count,
-        *out.shape[-3:],
-        keep_scale,
-    )
-    blocks = ceil_div(count * variants.ROW_TERMS_LANES, variant.threads)
-    launch(variant, out.device, (blocks,), params)
-    return terms
-
-
-def _query_sums(grad_query: Tensor, width: int, copies: int) -> Tensor:
-    """The zeroed fp32 that blocks add to: the gradient itself, or [copies, ..., width]."""
-    if copies == 1 and _is_aligned(grad_query):
-        if grad_query.dtype == torch.float32:
-            return grad_query.zero_()
-        return torch.zeros_like(grad_query, dtype=torch.float32)[None]
-    return grad_query.new_zeros((copies, *grad_query.shape[:-1], width), dtype=torch.float32)
-
-
-def _bias_sums(grad_bias: Tensor | None, tile_queries: int) -> Tensor | None:
+def _bias_sums(grad_bias: Tensor, tile_queries: int) -> Tensor:
     """A per-key bias gets a row for each row of the tile, so that no two threads share a sum."""
-    if grad_bias is None or grad_bias.shape[2] > 1:
+    if grad_bias.shape[2] > 1:
         return grad_bias
     batch, heads, _, keys = grad_bias.shape
     return grad_bias.new_zeros((batch, heads, tile_queries, keys))
@@ -195,40 +241,33 @@ def _is_aligned(tensor: Tensor) -> bool:
     """Whether every row is made of whole, aligned vectors: the kernels have no slower path."""
     *strides, step = byte_strides(tensor)
     spans = (*strides, tensor.shape[-1] * tensor.element_size())
-    whole = math.gcd(tensor.data_ptr(), *spans) % _VECTOR_BYTES == 0
+    whole = math.gcd(tensor.data_ptr(), *spans) % VECTOR_BYTES == 0
     return whole and step == tensor.element_size() and max(spans) < MAX_STRIDE_BYTES
 
 
-def _aligned_shape(tensor: Tensor) -> tuple[int, ...]:
-    *sizes, width = tensor.shape
-    return (*sizes, width + -width % (_VECTOR_BYTES // tensor.element_size()))
+def _aligned_like(tensor: Tensor) -> Tensor:
+    shape = (*tensor.shape[:-1], whole_vectors(tensor.shape[-1], tensor.dtype))
+    if math.prod(shape[1:]) * tensor.element_size() >= MAX_STRIDE_BYTES:
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has a stride of 32 GiB or more")
+    return tensor.new_empty(shape)
 
 
 def _aligned_copy(tensor: Tensor) -> Tensor:
-    shape, width = _aligned_shape(tensor), tensor.shape[-1]
-    copy = tensor.new_empty(shape) if shape[-1] == width else tensor.new_zeros(shape)
+    copy, width = _aligned_like(tensor), tensor.shape[-1]
     copy[..., :width].copy_(tensor)
+    copy[..., width:].zero_()
     return copy
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    return tensor if _is_aligned(tensor) else _aligned_copy(tensor)
+def _aligned(tensor: Tensor | None) -> Any:
+    return tensor if tensor is None or _is_aligned(tensor) else _aligned_copy(tensor)
 
 
-def _with_aligned_inputs(p: AttentionProblem) -> AttentionProblem:
-    mask = p.mask
-    if mask is not None and (mask.shape[2] == 1 or mask.stride(2) == 0):
-        mask = mask[:, :, :1].expand(-1, -1, -1, p.key.shape[2])
-        mask = mask if mask.stride(3) == 1 else mask.contiguous()
-    query, key, value = _aligned(p.query), _aligned(p.key), _aligned(p.value)
-    return p._replace(query=query, key=key, value=value, mask=mask)
+def _aligned_target(result: Tensor | None) -> Any:
+    return result if result is None or _is_aligned(result) else _aligned_like(result)
 
 
-def _aligned_targets(results: list[Tensor]) -> list[Tensor]:
-    return [t if _is_aligned(t) else t.new_empty(_aligned_shape(t)) for t in results]
-
-
-def _copy_back(results: list[Tensor], targets: list[Tensor]) -> None:
+def _copy_back(results: Sequence[Any], targets: Sequence[Any]) -> None:
     for result, target in zip(results, targets, strict=True):
         if target is not result:
             result.copy_(target[..., : result.shape[-1]])

@@ -6,16 +6,11 @@ from ctypes import Structure, c_bool, c_float, c_int, c_int64, c_uint, c_void_p
 import torch
 from torch import Tensor
 
-from fastformer.backends.cuda.launch import pointer
-from fastformer.backends.problems import (
-    UNBOUNDED,
-    AttentionProblem,
-    drop_threshold,
-    is_packed,
-    keep_scale,
-)
+from fastformer.backends.dropout import drop_threshold, keep_scale
+from fastformer.backends.reference.attention import UNBOUNDED, Request
 
 MAX_ROWS = 2**29  # positions and windows are added in 32 bits
+VECTOR_BYTES = 16
 _STRIDE_UNIT = 8
 MAX_STRIDE_BYTES = _STRIDE_UNIT * 2**32
 
@@ -50,10 +45,6 @@ class Problem(Structure):
         *_fields(c_float, "keep_scale scale softcap log2_unit"),
         *_fields(c_bool, "has_terms top_left wide_offsets float_bias"),
     )
-
-    @property
-    def plain(self) -> bool:
-        return not (self.has_terms or self.seed or self.pair_mask.data)
 
 
 class Grid(Structure):
@@ -96,60 +87,53 @@ def byte_strides(tensor: Tensor) -> list[int]:
     return [stride * element if size > 1 else 0 for size, stride in axes]
 
 
-def rows(tensor: Tensor | None) -> Rows:
-    """Of [B, H, L, D] or packed [T, H, D]."""
-    if tensor is None:
-        return Rows()
-    strides = byte_strides(tensor)
-    if max(strides) >= MAX_STRIDE_BYTES:
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has a stride of 32 GiB or more")
-    batch, head, row = strides[:3] if len(strides) == 4 else (0, strides[1], strides[0])
-    return Rows(tensor.data_ptr(), batch // _STRIDE_UNIT, head // _STRIDE_UNIT, row // _STRIDE_UNIT)
-
-
-def pairs(tensor: Tensor | None) -> Pairs:
-    return Pairs() if tensor is None else Pairs(tensor.data_ptr(), *byte_strides(tensor))
-
-
-def describe(problem: AttentionProblem) -> Problem:
-    """Rows must be aligned, and a per-key mask contiguous along the keys."""
-    p = problem
-    length_axis = 0 if is_packed(p) else 2
-    queries, keys = p.query.shape[length_axis], p.key.shape[length_axis]
-    if max(queries, keys) >= MAX_ROWS:
-        raise ValueError(
-            f"query has {queries} rows and key {keys}; the CUDA kernels take fewer than {MAX_ROWS}"
+def locate(*tensors: Tensor | None) -> tuple[list[Rows], bool]:
+    """The `Rows` of each [B, H, L, D] or packed [T, H, D], and whether all are plainly aligned."""
+    found, bits, steps = [], 0, 0
+    for tensor in tensors:
+        if tensor is None:
+            found.append(Rows())
+            continue
+        strides, size, address = tensor.stride(), tensor.itemsize, tensor.data_ptr()
+        if len(strides) == 4:
+            batch, head, row, step = strides
+        else:
+            batch, (row, head, step) = 0, strides
+        batch, head, row = batch * size, head * size, row * size
+        bits |= batch | head | row | address % VECTOR_BYTES
+        steps |= step ^ 1
+        found.append(
+            Rows(address, batch // _STRIDE_UNIT, head // _STRIDE_UNIT, row // _STRIDE_UNIT)
         )
-    mask = pairs(p.mask)
-    is_per_key = not mask.query_stride and (mask.key_stride == 1 or keys == 1)
+    return found, not (steps or bits % VECTOR_BYTES) and bits < MAX_STRIDE_BYTES
+
+
+def pairs(tensor: Tensor) -> Pairs:
+    return Pairs(tensor.data_ptr(), *byte_strides(tensor))
+
+
+def whole_vectors(width: int, dtype: torch.dtype) -> int:
+    return width + -width % (VECTOR_BYTES // dtype.itemsize)
+
+
+def constants(request: Request) -> Problem:
+    """All of a problem but its tensors and lengths."""
+    o = request.options
     # Unscaled scores have their maximum in the right place only under a positive scale.
-    has_terms = p.bias is not None or p.alibi_slopes is not None or p.softcap or p.scale < 1e-30
+    has_terms = bool({"bias", "alibi"} & set(request.given) or o.softcap or o.scale < 1e-30)
     return Problem(
-        query=rows(p.query),
-        key=rows(p.key),
-        value=rows(p.value),
-        key_mask=mask if is_per_key else Pairs(),
-        pair_mask=Pairs() if is_per_key else mask,
-        bias=pairs(p.bias),
-        queries=Side(pointer(p.cu_seqlens_q), queries),
-        keys=Side(pointer(p.cu_seqlens_k), keys),
-        alibi_slopes=pointer(p.alibi_slopes),
-        seed=pointer(p.seed),
-        sequences=0 if p.cu_seqlens_q is None else p.cu_seqlens_q.shape[0] - 1,
-        group=p.query.shape[1] // p.key.shape[1],
-        key_width=p.key.shape[-1],
-        value_width=p.value.shape[-1],
-        window_left=_window_side(p.window_left),
-        window_right=_window_side(p.window_right),
-        drop_threshold=drop_threshold(p.dropout_p),
-        keep_scale=keep_scale(p.dropout_p),
-        scale=p.scale,
-        softcap=p.softcap,
-        log2_unit=(1 if has_terms else p.scale) / math.log(2),
-        has_terms=bool(has_terms),
-        top_left=p.top_left,
-        wide_offsets=p.cu_seqlens_q is not None and p.cu_seqlens_q.dtype == torch.int64,
-        float_bias=p.bias is not None and p.bias.dtype == torch.float32,
+        group=request.heads // max(1, request.key_heads),
+        key_width=whole_vectors(request.key_size, request.dtype),
+        value_width=whole_vectors(request.value_size, request.dtype),
+        window_left=_window_side(o.window_left),
+        window_right=_window_side(o.window_right),
+        drop_threshold=drop_threshold(o.dropout_p),
+        keep_scale=keep_scale(o.dropout_p),
+        scale=o.scale,
+        softcap=o.softcap,
+        log2_unit=(1 if has_terms else o.scale) / math.log(2),
+        has_terms=has_terms,
+        top_left=o.top_left,
     )
 
 

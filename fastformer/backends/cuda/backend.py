@@ -1,30 +1,30 @@
 """The CUDA kernels behind the back-end interface."""
 
 import functools
+import importlib
+import os
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor
 
-from fastformer.backends import first_use
+from fastformer.backends import first_use, reference
 from fastformer.backends.cuda import (
-    activation,
     attention,
     cards,
-    cross_entropy,
     driver,
     emulator,
     launch,
-    layer_norm,
     nvrtc,
 )
 from fastformer.backends.cuda.variant import Variant
-from fastformer.backends.interface import KERNEL_DTYPES, Backend, Request
-from fastformer.backends.problems import ActivationProblem, CrossEntropyProblem
+from fastformer.backends.interface import Backend, Kind
 
 
 class CudaBackend(Backend):
-    def refusal(self, request: Request) -> str | None:
-        device = request.device
+    name = "cuda"
+
+    def refusal(self, kind: Kind) -> str | None:
+        device = kind.device
         if device.type == "cpu" and launch.emulated_architecture():
             return _missing_tool(None)
         if reason := _unsupported(device):
@@ -32,45 +32,22 @@ class CudaBackend(Backend):
         if reason := _missing_tool(launch.architecture(device)):
             first_use.warn_of_fallback("cuda", reason)
             return reason
-        return first_use.refusal("cuda", self, request)
+        return first_use.refusal("cuda", self, kind)
 
-    def deferral(self, request: Request) -> str | None:
-        if _unsupported(request.device):
+    def deferral(self, kind: Kind) -> str | None:
+        if _unsupported(kind.device):
             return None
-        return attention.deferral(request, launch.architecture(request.device))
+        return attention.deferral(kind, launch.architecture(kind.device))
 
-    attention_forward = staticmethod(attention.forward)
-    attention_backward = staticmethod(attention.backward)
-    layer_norm_forward = staticmethod(layer_norm.forward)
-    layer_norm_backward = staticmethod(layer_norm.backward)
-
-    def activation_forward(self, problem: ActivationProblem, hidden: Tensor) -> None:
-        activation.run(problem, hidden)
-
-    def activation_backward(
-        self,
-        problem: ActivationProblem,
-        grad: Tensor,
-        hidden: Tensor | None,
-        grad_bias: Tensor | None,
-    ) -> None:
-        activation.run(problem, hidden, grad, grad_bias)
-
-    def cross_entropy(
-        self, problem: CrossEntropyProblem, losses: Tensor, row_scale: Tensor | None
-    ) -> None:
-        cross_entropy.run(problem, losses, row_scale)
+    def settings(self, device: torch.device) -> Hashable:
+        return os.environ.get(launch.EMULATE)
 
 
 def usual_variants(architecture: int) -> list[Variant]:
     """What common models need. Any other variant is compiled when a call first asks for it."""
-    variants = list(attention.usual_variants(architecture))
-    for dtype in KERNEL_DTYPES:
-        if dtype != torch.bfloat16 or architecture >= 80:  # cuBLAS has no fast bf16 before that
-            variants += layer_norm.usual_variants(dtype)
-            variants += activation.usual_variants(dtype)
-            variants += cross_entropy.usual_variants(dtype)
-    return variants
+    files = (op.__name__.rpartition(".")[2] for op in reference.ops().values())
+    modules = (importlib.import_module(f"{__package__}.{name}") for name in files)
+    return [variant for module in modules for variant in module.usual_variants(architecture)]
 
 
 def _unsupported(device: torch.device) -> str | None:

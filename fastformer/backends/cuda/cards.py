@@ -22,6 +22,13 @@ def parse_architecture(text: str) -> int:
     return number
 
 
+def check_launch(variant: Variant, params: ctypes.Structure, *grid: int) -> None:
+    if type(params) is not variant.params:
+        raise TypeError(f"{variant.name} takes {variant.params}, not {type(params)}")
+    if not all(0 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)):
+        raise RuntimeError(f"{variant.name}: grid {grid} is outside the limits {MAX_GRID}")
+
+
 def check_block(variant: Variant, architecture: int) -> None:
     """Raise if the card could not launch the variant. NVRTC enforces none of this."""
     limit = card(architecture).shared_per_block

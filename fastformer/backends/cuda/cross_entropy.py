@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.cuda import rows
-from fastformer.backends.cuda.launch import launch, pointer
+from fastformer.backends.cuda.launch import Kernel, pointer
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
-from fastformer.backends.problems import CrossEntropyProblem
+from fastformer.backends.interface import Backend
+from fastformer.backends.reference import cross_entropy as contract
 
 _FEW_CLASSES = 4096
 _FEW_THREADS, _MANY_THREADS = 64, 512
@@ -26,22 +27,29 @@ class _Params(ctypes.Structure):
     )
 
 
-def run(problem: CrossEntropyProblem, losses: Tensor, row_scale: Tensor | None) -> None:
-    p = problem
-    count, classes = rows.checked_shape(p.logits)
-    params = _Params(
-        *map(pointer, (p.logits, p.target, p.class_weight, row_scale, losses)),
-        p.ignore_index,
-        classes,
-        1 - p.label_smoothing,
-        p.label_smoothing / classes,
-    )
-    threads = _FEW_THREADS if classes <= _FEW_CLASSES else _MANY_THREADS
-    launch(_variant(p.logits.dtype, threads), losses.device, (count,), params)
+class Plan(contract.Plan):
+    def __init__(self, backend: Backend, request: contract.Request) -> None:
+        super().__init__(backend, request)
+        device, dtype, classes, ignore_index, smoothing = request
+        rows.check_width(classes)
+        threads = _FEW_THREADS if classes <= _FEW_CLASSES else _MANY_THREADS
+        self._kernel = Kernel(_variant(dtype, threads), device)
+        self._constants = ignore_index, classes, 1 - smoothing, smoothing / classes
+
+    def forward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        class_weight: Tensor | None,
+        row_scale: Tensor | None,
+        losses: Tensor,
+    ) -> None:
+        addresses = map(pointer, (logits, target, class_weight, row_scale, losses))
+        self._kernel.launch(_Params(*addresses, *self._constants), losses.numel())
 
 
-def usual_variants(dtype: torch.dtype) -> list[Variant]:
-    return [_variant(dtype, _MANY_THREADS)]
+def usual_variants(architecture: int) -> list[Variant]:
+    return [_variant(dtype, _MANY_THREADS) for dtype in rows.usual_dtypes(architecture)]
 
 
 @functools.cache
@@ -51,7 +59,7 @@ def _variant(dtype: torch.dtype, threads: int) -> Variant:
         source="rows/cross_entropy.cuh",
         instantiation=f"cross_entropy<{ELEMENT_TYPES[dtype]}>",
         params=_Params,
-        op="linear_cross_entropy",
+        op=contract.OP,
         dtype=dtype,
         head_size=None,
         threads=threads,

@@ -29,36 +29,32 @@ def bindings() -> Any:
         raise RuntimeError(f"NVIDIA's bindings cannot be imported ({error}): {advice}") from error
 
 
-def launch(
-    variant: Variant,
-    architecture: int,
-    ordinal: int,
-    grid: tuple[int, int, int],
-    params: ctypes.Structure,
-) -> None:
+def launcher(variant: Variant, architecture: int, ordinal: int) -> Callable[..., None]:
     cuda = bindings()
     function = _functions.get((variant, ordinal)) or _load(variant, architecture, ordinal)
-    # The driver copies the parameters before the call returns, also into a graph being captured.
-    arguments = ctypes.c_void_p(ctypes.addressof(params))
-    _in_context(
-        ordinal,
-        lambda: _call(
-            cuda.cuLaunchKernel,
-            function,
-            *grid,
-            *(variant.threads, 1, 1),
-            variant.shared_bytes,
-            cuda.CUstream(_current_stream(ordinal)),
-            ctypes.addressof(arguments),
-            0,
-            subject=variant.name,
-        ),
-    )
+    context, block = int(_primary_context(ordinal)), (variant.threads, 1, 1, variant.shared_bytes)
+    widest, highest, _ = cards.MAX_GRID
 
+    def launch(params: ctypes.Structure, x: int, y: int = 1, z: int = 1) -> None:
+        if not (
+            0 < x <= widest and 0 < y * z <= highest and y > 0 and type(params) is variant.params
+        ):
+            cards.check_launch(variant, params, x, y, z)
+            if not x * y * z:
+                return
+        status, current = cuda.cuCtxGetCurrent()
+        if int(status) or int(current) != context:
+            return _in_context(ordinal, lambda: launch(params, x, y, z))
+        # What torch's own generated code calls: `torch.cuda.current_stream` takes far longer.
+        stream = cuda.CUstream(torch._C._cuda_getCurrentRawStream(ordinal) or _LEGACY_STREAM)
+        # The driver copies the parameters before the call returns, also into a captured graph.
+        arguments = ctypes.c_void_p(ctypes.addressof(params))
+        table = ctypes.addressof(arguments)
+        (status,) = cuda.cuLaunchKernel(function, x, y, z, *block, stream, table, 0)
+        if int(status):
+            raise _failure(cuda.cuLaunchKernel, status, variant.name)
 
-def _current_stream(ordinal: int) -> int:
-    # What torch's own generated code calls: `torch.cuda.current_stream` takes far longer.
-    return torch._C._cuda_getCurrentRawStream(ordinal) or _LEGACY_STREAM
+    return launch
 
 
 def _load(variant: Variant, architecture: int, ordinal: int) -> Any:
@@ -116,7 +112,10 @@ def _call(function: Any, *arguments: Any, subject: str = "") -> Any:
     """Every binding returns its status, and then its result if it has one."""
     answer = function(*arguments)
     if int(answer[0]):
-        status = answer[0].name
-        kind = torch.OutOfMemoryError if status == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-        raise kind(f"{function.__name__}({subject}) failed with {status}")
+        raise _failure(function, answer[0], subject)
     return answer[-1]
+
+
+def _failure(function: Any, status: Any, subject: str) -> Exception:
+    kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+    return kind(f"{function.__name__}({subject}) failed with {status.name}")

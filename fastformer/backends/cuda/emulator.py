@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from ctypes import c_bool, c_char_p, c_uint, c_void_p
+from collections.abc import Callable
+from ctypes import c_char_p, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -43,25 +44,29 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def launch(
-    variant: Variant, architecture: int, grid: tuple[int, int, int], params: ctypes.Structure
-) -> None:
-    order = os.environ.get(THREAD_ORDER) or "forward"
-    if order not in ("forward", "reverse"):
-        raise ValueError(f"{THREAD_ORDER} must be forward or reverse, not {order!r}")
+def launcher(variant: Variant, architecture: int) -> Callable[..., None]:
     cards.check_block(variant, architecture)
     with _busy:
-        fault = _run_grid()(
-            _kernel(variant),
-            ctypes.byref(params),
-            architecture,
-            *grid,
-            variant.threads,
-            variant.shared_bytes,
-            order == "reverse",
-        )
-    if fault:
-        raise RuntimeError(f"{variant.name} on the emulated sm_{architecture}: {fault.decode()}")
+        run_grid, entry = _run_grid(), _kernel(variant)
+    block, (widest, highest, _) = (variant.threads, variant.shared_bytes), cards.MAX_GRID
+
+    def launch(params: ctypes.Structure, x: int, y: int = 1, z: int = 1) -> None:
+        if not (
+            0 < x <= widest and 0 < y * z <= highest and y > 0 and type(params) is variant.params
+        ):
+            cards.check_launch(variant, params, x, y, z)
+            if not x * y * z:
+                return
+        with _busy:
+            fault = run_grid(entry, ctypes.byref(params), architecture, x, y, z, *block)
+        if fault and THREAD_ORDER in fault.decode():  # which the scheduler reads at each launch
+            raise ValueError(f"{fault.decode()}, not {os.environ[THREAD_ORDER]!r}")
+        if fault:
+            raise RuntimeError(
+                f"{variant.name} on the emulated sm_{architecture}: {fault.decode()}"
+            )
+
+    return launch
 
 
 @functools.cache
@@ -86,7 +91,7 @@ def _run_grid() -> Any:
     )
     # Global, because every kernel calls back into it.
     function = _load("emulator", text, ("-O3",), ctypes.RTLD_GLOBAL).ff_run_grid
-    function.argtypes = [c_void_p, c_void_p, *[c_uint] * 6, c_bool]
+    function.argtypes = [c_void_p, c_void_p, *[c_uint] * 6]
     function.restype = c_char_p
     return function
 

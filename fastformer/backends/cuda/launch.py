@@ -1,8 +1,8 @@
 """Runs a variant on a card, or on the emulator when the tensors are on the CPU."""
 
-import ctypes
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -53,18 +53,16 @@ def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def launch(
-    variant: Variant, device: torch.device, grid: tuple[int, ...], params: ctypes.Structure
-) -> None:
-    """Queue `grid` (one to three sizes) on torch's current stream. An empty grid does nothing."""
-    if type(params) is not variant.params:
-        raise TypeError(f"{variant.name} takes {variant.params}, not {type(params)}")
-    x, y, z = (*grid, 1, 1)[:3]
-    if x > cards.MAX_GRID[0] or y > cards.MAX_GRID[1] or z > cards.MAX_GRID[2] or min(grid) < 0:
-        raise RuntimeError(f"{variant.name}: grid {grid} is outside the limits {cards.MAX_GRID}")
-    if not (x and y and z):
-        return
-    if device.type == "cuda":
-        driver.launch(variant, architecture(device), device.index, (x, y, z), params)
-    else:
-        emulator.launch(variant, architecture(device), (x, y, z), params)
+class Kernel:
+    """A variant bound to a card, or to the emulator when the device is the CPU."""
+
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        self.variant = variant
+        # The blocks of one wave.
+        self.resident_blocks = variant.min_blocks * multiprocessors(device)
+        # Takes the parameters and a grid's one to three sizes, and queues it on the current stream.
+        self.launch: Callable[..., None]
+        if device.type == "cuda":
+            self.launch = driver.launcher(variant, architecture(device), device.index)
+        else:
+            self.launch = emulator.launcher(variant, architecture(device))

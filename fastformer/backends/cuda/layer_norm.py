@@ -2,22 +2,26 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
 from ctypes import c_float, c_int, c_int64, c_void_p
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastformer.backends.cuda import rows
-from fastformer.backends.cuda.launch import ceil_div, launch, multiprocessors, pointer
+from fastformer.backends.cuda.launch import ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
-from fastformer.backends.problems import LayerNormProblem
+from fastformer.backends.dropout import drop_threshold
+from fastformer.backends.interface import Backend
+from fastformer.backends.reference import layer_norm as contract
 
-_OP = "add_layer_norm"
 _MAX_WARPS = 16  # of a block
 # Resident on an SM, which leaves a thread 80, 128 and 168 registers.
 _FORWARD_WARPS, _BACKWARD_WARPS, _WIDE_WARPS = 24, 16, 12
-_FORWARD_TYPES = ("Out", "X", "Residual", "Weight", "Bias")
-_BACKWARD_TYPES = ("GradOut", "X", "Residual", "Weight", "GradTotal", "GradX", "GradResidual")
+_FORWARD_TYPES = ("X", "Residual", "Weight", "Bias", "Out", "Total", "Copy")
+_BACKWARD_TYPES = ("X", "Residual", "Weight", "GradOut", "GradTotal", "GradX", "GradResidual")
 
 
 class _Inputs(ctypes.Structure):
@@ -33,111 +37,134 @@ class _Inputs(ctypes.Structure):
 
 class _ForwardParams(ctypes.Structure):
     _fields_ = (
-        ("in", _Inputs),
-        *((name, c_void_p) for name in ("bias", "out", "total")),
+        ("inputs", _Inputs),
+        *((name, c_void_p) for name in ("bias", "out", "total", "copy")),
         ("eps", c_float),
     )
 
 
 class _BackwardParams(ctypes.Structure):
     _fields_ = (
-        ("in", _Inputs),
-        *((name, c_void_p) for name in ("grad_out", "grad_total")),
-        *((name, c_void_p) for name in ("grad_x", "grad_residual", "weight_sums", "bias_sums")),
+        ("inputs", _Inputs),
+        *((name, c_void_p) for name in ("grad_out", "grad_total", "grad_x", "grad_residual")),
+        *((name, c_void_p) for name in ("weight_sums", "bias_sums", "x_sums")),
         ("summed", c_int),
     )
 
 
-def forward(problem: LayerNormProblem, out: Tensor, total: Tensor | None, stats: Tensor) -> None:
-    p = _dense(problem)
-    count, width = rows.checked_shape(p.x)
-    variant = _select(False, width, out, p.x, p.residual, p.weight, p.bias)
-    params = _ForwardParams(_inputs(p, stats), pointer(p.bias), pointer(out), pointer(total), p.eps)
-    launch(variant, out.device, (_blocks(variant, count, out.device),), params)
+class Plan(contract.Plan):
+    def __init__(self, backend: Backend, request: contract.Request) -> None:
+        super().__init__(backend, request)
+        device, width = request.device, request.width
+        rows.check_width(width)
+        dropout = rows.row_dropout(request.dropout_p)
+        inputs = _Inputs(dropout=dropout, width=width, inverse_width=1 / width)
+        self._forward_params = _ForwardParams(inputs, eps=request.eps)
+        self._backward_params = _BackwardParams(inputs)
+        self._forward = rows.Kernels(device, functools.partial(_select, False, request))
+        self._backward = rows.Kernels(device, functools.partial(_select, True, request))
+        self._sums = rows.ColumnSums(contract.OP, device, width)
+        self._width, self._draws = width, drop_threshold(request.dropout_p) > 0
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        out: Tensor | None,
+        total: Tensor | None,
+        stats: Tensor | None,
+        copy: Tensor | None,
+    ) -> None:
+        kernel, addresses = self._forward.find(x, residual, weight, bias, out, total, copy)
+        p = _ForwardParams.from_buffer_copy(self._forward_params)
+        inputs = p.inputs
+        inputs.x, inputs.residual, inputs.weight, p.bias, p.out, p.total, p.copy = addresses
+        inputs.rows = count = x.numel() // self._width
+        if stats is not None:
+            inputs.stats = stats.data_ptr()
+        if seed is not None and self._draws:
+            inputs.dropout.seed = seed.data_ptr()
+        kernel.launch(p, min(-(-count // rows.FEWEST_ROWS_IN_TURN), kernel.resident_blocks))
+
+    def backward(
+        self,
+        x: Tensor | None,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        seed: Tensor | None,
+        stats: Tensor | None,
+        summed: bool,
+        grad_out: Tensor | None,
+        grad_total: Tensor | None,
+        grad_x: Tensor | None,
+        grad_residual: Tensor | None,
+        grad_weight: Tensor | None,
+        grad_bias: Tensor | None,
+        grad_x_sums: Tensor | None,
+    ) -> None:
+        incoming = grad_total if grad_out is None else grad_out
+        assert incoming is not None
+        kernel, addresses = self._backward.find(
+            x, residual, weight, grad_out, grad_total, grad_x, grad_residual
+        )
+        p = _BackwardParams.from_buffer_copy(self._backward_params)
+        inputs = p.inputs
+        inputs.x, inputs.residual, inputs.weight = addresses[:3]
+        p.grad_out, p.grad_total, p.grad_x, p.grad_residual = addresses[3:]
+        inputs.rows = count = incoming.numel() // self._width
+        p.summed = summed
+        if stats is not None:
+            stats = stats.clone() if stats.data_ptr() % 8 else stats  # a saved-tensor hook's doing
+            inputs.stats = stats.data_ptr()
+        if seed is not None and self._draws:
+            inputs.dropout.seed = seed.data_ptr()
+
+        blocks = min(-(-count // rows.FEWEST_ROWS_IN_TURN), kernel.resident_blocks)
+        plane = blocks * self._width
+        partial = incoming.new_empty(3 * plane, dtype=torch.float32)
+        results: list[Tensor] = []
+        sums = ("weight_sums", grad_weight), ("bias_sums", grad_bias), ("x_sums", grad_x_sums)
+        for field, result in sums:
+            if result is not None:
+                setattr(p, field, partial.data_ptr() + 4 * plane * len(results))
+                results.append(result)
+        kernel.launch(p, blocks)
+        if results:
+            self._sums.run(partial, blocks, results)
 
 
-def backward(
-    problem: LayerNormProblem,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_total: Tensor | None,
-    grad_x: Tensor | None,
-    grad_residual: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
-) -> None:
-    p, device, grad_out = _dense(problem), stats.device, grad_out.contiguous()
-    grad_total = None if grad_total is None else grad_total.contiguous()
-    count, width = rows.checked_shape(p.x)
-    variant = _select(
-        True, width, grad_out, p.x, p.residual, p.weight, grad_total, grad_x, grad_residual
-    )
-    blocks = _blocks(variant, count, device)
-    summed = [grad for grad in (grad_weight, grad_bias) if grad is not None]
-    partial = stats.new_empty((len(summed), blocks, width))
-    params = _BackwardParams(
-        _inputs(p, stats),
-        pointer(grad_out),
-        pointer(grad_total),
-        pointer(grad_x),
-        pointer(grad_residual),
-        None if grad_weight is None else pointer(partial),
-        None if grad_bias is None else pointer(partial[-1]),
-        p.summed,
-    )
-    launch(variant, device, (blocks,), params)
-    if summed:
-        rows.sum_columns(_OP, partial, summed)
+def usual_variants(architecture: int) -> Iterator[Variant]:
+    """A post-norm block of a base or large model, in one dtype and as autocast mixes it."""
+    for dtype in rows.usual_dtypes(architecture):
+        yield rows.column_sums_variant(contract.OP, dtype)
+        for wide, width in product(dict.fromkeys((dtype, torch.float32)), (768, 1024)):
+            request = contract.Request(torch.device("meta"), dtype, width, 0.1, 1e-5, True)
+            copy = None if wide == dtype else dtype
+            yield _select(False, request, dtype, wide, wide, wide, wide, None, copy, True)
+            yield _select(True, request, dtype, wide, wide, wide, None, dtype, wide, True)
 
 
-def usual_variants(dtype: torch.dtype) -> list[Variant]:
-    """The widths of base and large models, in one dtype and as autocast mixes it with fp32."""
-    variants = [rows.column_sums_variant(_OP, dtype, dtype)]
-    for wide in dict.fromkeys((dtype, torch.float32)):
-        run = 16 // wide.itemsize
-        for spans in (3, 4):
-            variants.append(_variant(False, (wide, dtype, wide, wide, wide), run, spans))
-            variants.append(_variant(True, (wide, dtype, *[wide] * 3, dtype, wide), run, spans))
-    return variants
-
-
-def _blocks(variant: Variant, count: int, device: torch.device) -> int:
-    resident = variant.min_blocks * multiprocessors(device)
-    return min(ceil_div(count, rows.FEWEST_ROWS_IN_TURN), resident)
-
-
-def _dense(p: LayerNormProblem) -> LayerNormProblem:
-    """Rows with gaps between them are rare, and on Pascal each stride is a dear 64-bit product."""
-    if p.x.is_contiguous() and (p.residual is None or p.residual.is_contiguous()):
-        return p
-    residual = None if p.residual is None else p.residual.contiguous()
-    return p._replace(x=p.x.contiguous(), residual=residual)
-
-
-def _inputs(p: LayerNormProblem, stats: Tensor) -> _Inputs:
-    count, width = p.x.shape
-    return _Inputs(
-        pointer(p.x),
-        pointer(p.residual),
-        pointer(p.weight),
-        count,
-        rows.row_dropout(p.seed, p.dropout_p),
-        pointer(stats),
-        width,
-        1 / width,
-    )
-
-
-def _select(is_backward: bool, width: int, first: Tensor, *others: Tensor | None) -> Variant:
-    """Tensors come in the order of the type names. An absent one makes no variant of its own."""
-    dtype = first.dtype
-    dtypes = (dtype, *[dtype if tensor is None else tensor.dtype for tensor in others])
-    spans = min(ceil_div(width, rows.SPAN_WIDTH), _MAX_WARPS + 1)
-    return _variant(is_backward, dtypes, rows.run_length(dtype, width, first, *others), spans)
+def _select(is_backward: bool, request: contract.Request, *facts: Any) -> Variant:
+    """`facts` are dtypes in the order of the type names, and then whether all are aligned."""
+    *dtypes, aligned = facts
+    parameters = (2,) if is_backward else (2, 3)
+    matrices = [d for index, d in enumerate(dtypes) if d is not None and index not in parameters]
+    widest = max(matrices, key=lambda dtype: dtype.itemsize)
+    # An absent tensor makes no variant of its own.
+    filled = tuple(widest if dtype is None else dtype for dtype in dtypes)
+    extra = request.in_block if is_backward else dtypes[-1] is not None
+    spans = min(ceil_div(request.width, rows.SPAN_WIDTH), _MAX_WARPS + 1)
+    run = rows.run_length(widest, request.width, aligned)
+    return _variant(is_backward, filled, extra, run, spans)
 
 
 @functools.cache
-def _variant(is_backward: bool, dtypes: tuple[torch.dtype, ...], run: int, spans: int) -> Variant:
+def _variant(
+    is_backward: bool, dtypes: tuple[torch.dtype, ...], extra: bool, run: int, spans: int
+) -> Variant:
     function = "layer_norm_backward" if is_backward else "layer_norm_forward"
     is_wide = spans > _MAX_WARPS
     warps = _WIDE_WARPS if is_wide else spans
@@ -145,15 +172,15 @@ def _variant(is_backward: bool, dtypes: tuple[torch.dtype, ...], run: int, spans
     names = zip(_BACKWARD_TYPES if is_backward else _FORWARD_TYPES, dtypes, strict=True)
     members = [f"using {name} = {ELEMENT_TYPES[dtype]};" for name, dtype in names]
     members.append(f"static constexpr int kRun = {run};")
-    members.append(f"static constexpr bool kWide = {str(is_wide).lower()};")
+    members.append(f"static constexpr bool kWide = {is_wide:d}, kExtra = {extra:d};")
     tags = "_".join(dict.fromkeys(rows.TAGS[dtype] for dtype in dtypes))
     return Variant(
         name=f"{function}_{tags}_run{run}_{'wide' if is_wide else spans * rows.SPAN_WIDTH}",
         source="rows/layer_norm.cuh",
         instantiation=f"{function}<Config>",
         params=_BackwardParams if is_backward else _ForwardParams,
-        op=_OP,
-        dtype=dtypes[1],
+        op=contract.OP,
+        dtype=dtypes[0],
         head_size=None,
         threads=warps * rows.WARP_SIZE,
         shared_bytes=rows.REDUCTION_BYTES,

@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_uint, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastformer.backends.cuda.launch import ceil_div, launch, pointer
+from fastformer.backends.cuda.launch import Kernel, ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
-from fastformer.backends.problems import drop_threshold, keep_scale
+from fastformer.backends.dropout import drop_threshold, keep_scale
+from fastformer.backends.interface import KERNEL_DTYPES
 
 WARP_SIZE = 32
 SPAN_WIDTH = 256
@@ -27,49 +30,90 @@ class RowDropout(ctypes.Structure):
 
 
 class _ColumnSumsParams(ctypes.Structure):
-    _fields_ = (("partial", c_void_p), ("out", c_void_p * 2), ("rows", c_int), ("width", c_int))
+    _fields_ = (("partial", c_void_p), ("out", c_void_p * 3), ("rows", c_int), ("width", c_int))
 
 
-def row_dropout(seed: Tensor | None, dropout_p: float) -> RowDropout:
-    threshold = drop_threshold(dropout_p)
-    drawn = pointer(seed) if threshold else None
-    return RowDropout(drawn, (threshold << 16) - 1, keep_scale(dropout_p))
+def usual_dtypes(architecture: int) -> list[torch.dtype]:
+    """cuBLAS has no fast bf16 before sm_80."""
+    return [dtype for dtype in KERNEL_DTYPES if dtype != torch.bfloat16 or architecture >= 80]
 
 
-def checked_shape(matrix: Tensor) -> tuple[int, int]:
-    rows, width = matrix.shape
+def row_dropout(dropout_p: float) -> RowDropout:
+    """All but the seed, which a call writes only if the threshold is above 0."""
+    return RowDropout(None, (drop_threshold(dropout_p) << 16) - 1, keep_scale(dropout_p))
+
+
+def check_width(width: int) -> None:
     if width > MAX_WIDTH:
         raise ValueError(f"rows of {width} elements are above the CUDA kernels' {MAX_WIDTH}")
-    return rows, width
 
 
-def run_length(dtype: torch.dtype, width: int, *tensors: Tensor | None) -> int:
+def run_length(dtype: torch.dtype, width: int, aligned: bool) -> int:
     """The neighbouring elements that a lane moves at once: 16 bytes of `dtype` if all allow it."""
-    run, addresses = 16 // dtype.itemsize, 0
-    for tensor in tensors:
-        if tensor is not None:
-            addresses |= tensor.data_ptr()
-    return 1 if width % run or addresses % 16 else run
+    run = 16 // dtype.itemsize
+    return run if aligned and width % run == 0 else 1
 
 
-def sum_columns(op: str, partial: Tensor, outs: Sequence[Tensor]) -> None:
-    """Fill one or two results from fp32 `partial` [results, rows, width]."""
-    _, rows, width = partial.shape
-    first, last = outs[0], outs[-1]
-    params = _ColumnSumsParams(pointer(partial), (pointer(first), pointer(last)), rows, width)
-    variant = column_sums_variant(op, first.dtype, last.dtype)
-    launch(variant, partial.device, (ceil_div(width, WARP_SIZE), len(outs)), params)
+class Kernels:
+    """The variants of one pass, which differ by their tensors' dtypes and alignment."""
+
+    def __init__(self, device: torch.device, variant: Callable[..., Variant]) -> None:
+        """`variant` takes each tensor's dtype or None, and whether all are aligned."""
+        self._device, self._variant = device, variant
+        self._bound: dict[tuple[Any, ...], Kernel] = {}
+
+    def find(self, *tensors: Tensor | None) -> tuple[Kernel, list[int | None]]:
+        """The kernel for these tensors, and their addresses."""
+        addresses: list[int | None] = []
+        dtypes: list[torch.dtype | None] = []
+        bits = 0
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(None)
+                dtypes.append(None)
+            else:
+                address = tensor.data_ptr()
+                bits |= address
+                addresses.append(address)
+                dtypes.append(tensor.dtype)
+        key = (*dtypes, bits % 16 == 0)
+        if key not in self._bound:
+            self._bound[key] = Kernel(self._variant(*key), self._device)
+        return self._bound[key], addresses
+
+
+class ColumnSums:
+    """Adds up what a backward kernel's blocks left."""
+
+    def __init__(self, op: str, device: torch.device, width: int) -> None:
+        self._op, self._device, self._width = op, device, width
+        self._blocks = ceil_div(width, WARP_SIZE)
+        self._bound: dict[tuple[torch.dtype, ...], Kernel] = {}
+
+    def run(self, partial: Tensor, rows: int, results: Sequence[Tensor]) -> None:
+        """Fills up to three results from fp32 `partial` [results, rows, width]."""
+        dtypes = tuple(map(_dtype_of, results))
+        if dtypes not in self._bound:
+            self._bound[dtypes] = Kernel(column_sums_variant(self._op, *dtypes), self._device)
+        addresses = tuple(map(Tensor.data_ptr, results))
+        params = _ColumnSumsParams(partial.data_ptr(), addresses, rows, self._width)
+        self._bound[dtypes].launch(params, self._blocks, len(results))
+
+
+_dtype_of = operator.attrgetter("dtype")
 
 
 @functools.cache
-def column_sums_variant(op: str, first: torch.dtype, second: torch.dtype) -> Variant:
+def column_sums_variant(op: str, *dtypes: torch.dtype) -> Variant:
+    dtypes = (*dtypes, dtypes[-1], dtypes[-1])[:3]
+    elements = ", ".join(ELEMENT_TYPES[dtype] for dtype in dtypes)
     return Variant(
-        name="_".join((op, "column_sums", *dict.fromkeys((TAGS[first], TAGS[second])))),
+        name="_".join((op, "column_sums", *dict.fromkeys(TAGS[dtype] for dtype in dtypes))),
         source="rows/column_sums.cuh",
-        instantiation=f"column_sums<{ELEMENT_TYPES[first]}, {ELEMENT_TYPES[second]}, {_SUM_WARPS}>",
+        instantiation=f"column_sums<{elements}, {_SUM_WARPS}>",
         params=_ColumnSumsParams,
         op=op,
-        dtype=first,
+        dtype=dtypes[0],
         head_size=None,
         threads=_SUM_WARPS * WARP_SIZE,
         shared_bytes=_SUM_WARPS * WARP_SIZE * 4,

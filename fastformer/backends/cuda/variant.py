@@ -20,7 +20,7 @@ class Variant:
     source: str  # relative to csrc/cuda, as "rows/activation.cuh"
     instantiation: str  # as "activation_forward<Half, Gelu, true>"
     params: type[ctypes.Structure]
-    op: str  # as in a Request
+    op: str  # as in a Kind
     dtype: torch.dtype
     head_size: int | None  # None outside attention
     threads: int  # blocks are one-dimensional and made of whole warps

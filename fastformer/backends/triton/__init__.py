@@ -3,20 +3,14 @@
 import functools
 import importlib
 import re
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastformer.backends import first_use, torch_cuda
-from fastformer.backends.interface import Backend, Request
-from fastformer.backends.problems import (
-    ActivationProblem,
-    AttentionProblem,
-    CrossEntropyProblem,
-    LayerNormProblem,
-)
+from fastformer.backends.interface import Backend, Kind
 from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE
 
 _OLDEST_TRITON = (3, 6)
@@ -52,18 +46,16 @@ def _card_refusal(device: torch.device) -> str | None:
     return _architecture_refusal(10 * major + minor)
 
 
-def _card(tensor: Tensor) -> Any:
-    return _module("launch").card_of(tensor.device)
-
-
 class TritonBackend(Backend):
-    def refusal(self, request: Request) -> str | None:
-        device = request.device
+    name = "triton"
+
+    def refusal(self, kind: Kind) -> str | None:
+        device = kind.device
         if device.type not in ("cuda", "cpu"):
             return f"its kernels do not run on {device.type} devices"
         if device.type == "cuda":
             refusal = _card_refusal(device) or _triton_refusal()
-            return refusal or first_use.refusal("triton", self, request)
+            return refusal or first_use.refusal("triton", self, kind)
         if refusal := _triton_refusal():
             return refusal
         if not _module("launch").INTERPRETED:
@@ -72,39 +64,22 @@ class TritonBackend(Backend):
             )
         return None
 
-    def deferral(self, request: Request) -> str | None:
-        if request.device.type != "cuda" or _card_refusal(request.device):
+    def deferral(self, kind: Kind) -> str | None:
+        if kind.device.type != "cuda" or _card_refusal(kind.device):
             return None
-        if torch_cuda.has_flash_kernel(request, OLDEST_ARCHITECTURE):
+        if torch_cuda.has_flash_kernel(kind, OLDEST_ARCHITECTURE):
             return "torch's flash and cuDNN kernels are made for plain half-precision attention"
-        exact = request.dtype == torch.float32 and not torch_cuda.allows_tf32()
-        fused = torch_cuda.has_tensor_core_kernel(request, OLDEST_ARCHITECTURE)
-        if not (exact and fused and torch_cuda.is_plain(request)):
+        exact = kind.dtype == torch.float32 and not torch_cuda.allows_tf32()
+        fused = torch_cuda.has_tensor_core_kernel(kind, OLDEST_ARCHITECTURE)
+        if not (exact and fused and torch_cuda.is_plain(kind)):
             return None
         return "without TF32, only torch's kernel runs fp32 attention on tensor cores"
 
-    def attention_forward(self, problem: AttentionProblem, *results: Any, **named: Any) -> None:
-        _module("attention").forward(_card(problem.query), problem, *results, **named)
+    def settings(self, device: torch.device) -> Hashable:
+        return torch_cuda.allows_tf32()
 
-    def attention_backward(self, problem: AttentionProblem, *tensors: Any, **named: Any) -> None:
-        _module("attention").backward(_card(problem.query), problem, *tensors, **named)
-
-    def layer_norm_forward(self, problem: LayerNormProblem, *results: Any, **named: Any) -> None:
-        _module("rowwise").layer_norm_forward(_card(problem.x), problem, *results, **named)
-
-    def layer_norm_backward(self, problem: LayerNormProblem, *tensors: Any, **named: Any) -> None:
-        _module("rowwise").layer_norm_backward(_card(problem.x), problem, *tensors, **named)
-
-    def activation_forward(self, problem: ActivationProblem, hidden: Tensor) -> None:
-        _module("rowwise").activation_forward(_card(hidden), problem, hidden)
-
-    def activation_backward(self, problem: ActivationProblem, *tensors: Any, **named: Any) -> None:
-        _module("rowwise").activation_backward(_card(problem.projected), problem, *tensors, **named)
-
-    def cross_entropy(
-        self, problem: CrossEntropyProblem, losses: Tensor, row_scale: Tensor | None
-    ) -> None:
-        _module("rowwise").cross_entropy(_card(losses), problem, losses, row_scale)
+    def card(self, device: torch.device) -> Any:
+        return _module("launch").card_of(device)
 
 
 BACKEND = TritonBackend()

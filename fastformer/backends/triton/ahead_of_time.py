@@ -12,13 +12,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastformer.backends.problems import (
-    ActivationProblem,
-    AttentionProblem,
-    CrossEntropyProblem,
-    LayerNormProblem,
-)
-from fastformer.backends.triton import attention, rowwise
+from fastformer.backends.reference import attention, cross_entropy, feed_forward, layer_norm
+from fastformer.backends.triton import TritonBackend
 from fastformer.backends.triton.launch import INTERPRETED, Card, Launch, registers_and_spills
 
 _DTYPES = (torch.float16, torch.bfloat16)
@@ -46,6 +41,15 @@ class Recorder(Card):
         self.launches.append(launch)
 
 
+_META = torch.device("meta")
+
+
+def _plan(card: Card, request: Any) -> Any:
+    backend: Any = TritonBackend()
+    backend.card = lambda device: card
+    return backend.plan(request)
+
+
 def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -68,7 +72,7 @@ def attention_workload(
     query, key = rows(heads), rows(given("grouped", 2, heads))
     padding = given("mask", _empty(torch.bool, batch, 1, 1, length))
     offsets = given("packed", _empty(torch.int32, batch + 1))
-    problem = AttentionProblem(
+    inputs = attention.Inputs(
         query,
         key,
         key,
@@ -78,6 +82,8 @@ def attention_workload(
         offsets,
         offsets,
         given("dropout", _empty(torch.int64, 1)),
+    )
+    options = attention.Options(
         window_left=given("window", 64, -1),
         window_right=given("causal", 0, given("window", 64, -1)),
         softcap=given("softcap", 30.0, 0.0),
@@ -85,10 +91,11 @@ def attention_workload(
     )
 
     def run(card: Card) -> None:
-        outputs = problem.empty_outputs(keep_remainder=dtype != torch.float32)
-        attention.forward(card, problem, *outputs)
-        grad_bias = None if problem.bias is None else problem.bias.float()
-        attention.backward(card, problem, *outputs, query, query, key, key, grad_bias)
+        plan = _plan(card, attention.Request.of(inputs, options))
+        outputs = attention.empty_outputs(query, key, keep_remainder=dtype != torch.float32)
+        plan.forward(inputs, *outputs)
+        grad_bias = None if inputs.bias is None else inputs.bias.float()
+        plan.backward(inputs, *outputs, query, query, key, key, grad_bias)
 
     return Workload("attention", dtype, head_size, features, run)
 
@@ -97,22 +104,23 @@ def _layer_norm(dtype: torch.dtype, card: Card) -> None:
     """As under autocast, where the residual stream and the parameters stay in fp32."""
     x, stream = _empty(dtype, 64, _WIDTH), _empty(torch.float32, 64, _WIDTH)
     weight, stats = _empty(torch.float32, _WIDTH), _empty(torch.float32, 64, 2)
-    problem = LayerNormProblem(x, stream, weight, weight, _empty(torch.int64, 1), 0.1, 1e-5)
-    rowwise.layer_norm_forward(card, problem, stream, None, stats)
-    rowwise.layer_norm_backward(card, problem, stats, stream, None, x, stream, weight, weight)
+    plan = _plan(card, layer_norm.Request(_META, dtype, _WIDTH, 0.1, 1e-5, in_block=True))
+    seed = _empty(torch.int64, 1)
+    plan.forward(x, stream, weight, weight, seed, stream, None, stats, x)
+    plan.backward(x, stream, weight, seed, stats, False, stream, None, x, stream, *[weight] * 3)
 
 
 def _activation(dtype: torch.dtype, card: Card) -> None:
-    wide, bias = _empty(dtype, 64, 4 * _WIDTH), _empty(dtype, 4 * _WIDTH)
-    problem = ActivationProblem(wide, bias, "gelu", None, 0.0)
-    rowwise.activation_forward(card, problem, wide)
-    rowwise.activation_backward(card, problem, wide, wide, bias)
+    wide, bias = _empty(dtype, 64, 4 * _WIDTH), _empty(torch.float32, 4 * _WIDTH)
+    plan = _plan(card, feed_forward.Request(_META, dtype, 4 * _WIDTH, "gelu", 0.0))
+    plan.forward(wide, None, wide)
+    plan.backward(wide, None, wide, wide, bias)
 
 
 def _loss(dtype: torch.dtype, card: Card) -> None:
     logits, per_row = _empty(dtype, 64, _CLASSES), _empty(torch.float32, 64)
-    problem = CrossEntropyProblem(logits, _empty(torch.int64, 64), None, -100, 0.0)
-    rowwise.cross_entropy(card, problem, per_row, per_row)
+    plan = _plan(card, cross_entropy.Request(_META, dtype, _CLASSES, -100, 0.0))
+    plan.forward(logits, _empty(torch.int64, 64), None, per_row, per_row)
 
 
 def usual_workloads() -> Iterator[Workload]:

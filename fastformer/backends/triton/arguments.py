@@ -5,16 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from fastformer.backends.problems import drop_threshold, keep_scale
-from fastformer.triton_kernels.dropout import Dropout
+from fastformer.backends.dropout import drop_threshold, keep_scale
 from fastformer.triton_kernels.view import View
 
 VECTOR_BYTES = 16
 
 
-def _alignment_of_rows(tensor: Tensor, most: int) -> int:
+def row_alignment(width: int, dtype: torch.dtype, most: int = 8) -> int:
     """The widest access, in elements, that every row of a dense tensor of this width allows."""
-    return math.gcd(tensor.shape[-1], VECTOR_BYTES // tensor.element_size(), most)
+    return math.gcd(width, VECTOR_BYTES // dtype.itemsize, most)
 
 
 def is_aligned(tensor: Tensor, alignment: int) -> bool:
@@ -22,32 +21,33 @@ def is_aligned(tensor: Tensor, alignment: int) -> bool:
     return (
         (last_stride == 1 or tensor.shape[-1] <= 1)
         and math.gcd(alignment, *strides) == alignment
-        and tensor.data_ptr() % (alignment * tensor.element_size()) == 0
+        and tensor.data_ptr() % (alignment * tensor.itemsize) == 0
     )
 
 
-def input_view(tensor: Tensor | None, most: int = 8) -> View | None:
-    """Slices and transposes are read in place; a layout that defeats vector loads is copied."""
-    if tensor is None:
-        return None
-    alignment = _alignment_of_rows(tensor, most)
-    if not is_aligned(tensor, alignment):
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return View(tensor, tensor.stride()[:-1], alignment)
+def row_views(width: int, most: int, *tensors: Tensor | None) -> list[View | None]:
+    """Of contiguous matrices and vectors, read `most` elements at a time if that can be done.
+
+    An input at an address that defeats vector loads is copied. Results never lie at one.
+    """
+    views: list[View | None] = []
+    strides, most = (width,), math.gcd(width, most)
+    for tensor in tensors:
+        if tensor is None:
+            views.append(None)
+            continue
+        size = tensor.itemsize
+        alignment = min(most, VECTOR_BYTES // size)
+        if tensor.data_ptr() % (alignment * size):
+            tensor = tensor.clone()
+        views.append(View(tensor, strides, alignment))
+    return views
 
 
-def result_view(tensor: Tensor | None, most: int = 8) -> View | None:
-    """For a tensor that was allocated for the kernel, and so is dense and aligned."""
-    if tensor is None:
-        return None
-    return View(tensor, tensor.stride()[:-1], _alignment_of_rows(tensor, most))
-
-
-def dropout_and_scale(seed: Tensor | None, dropout_p: float) -> tuple[Dropout | None, float]:
+def threshold_and_scale(dropout_p: float) -> tuple[int, float]:
+    """Sixteen bits cannot say "drop all", so the scale does."""
     threshold = drop_threshold(dropout_p)
-    # Sixteen bits cannot say "drop all", so the scale does.
-    scale = keep_scale(dropout_p) if threshold < 2**16 else 0.0
-    return None if seed is None else Dropout(seed, min(threshold, 2**16 - 1)), scale
+    return min(threshold, 2**16 - 1), keep_scale(dropout_p) if threshold < 2**16 else 0.0
 
 
 def count_tiles(length: int, tile: int) -> int:

@@ -1,4 +1,4 @@
-"""From an attention problem to launches. Nothing here reads a value from the device."""
+"""Attention's launches. Nothing here reads a value from the device."""
 
 import functools
 import math
@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends.problems import UNBOUNDED, AttentionProblem, is_packed
+from fastformer.backends.reference import attention as contract
 from fastformer.backends.torch_cuda import allows_tf32
 from fastformer.backends.triton.arguments import (
     VECTOR_BYTES,
     count_tiles,
-    dropout_and_scale,
-    input_view,
     is_aligned,
     power_of_two,
-    result_view,
+    row_alignment,
+    threshold_and_scale,
 )
-from fastformer.backends.triton.launch import Card, Launch
+from fastformer.backends.triton.launch import Launch
 from fastformer.backends.triton.tiles import NARROWEST_PRODUCT, Tiles, attention_tiles, leaner_tiles
 from fastformer.triton_kernels.attention_backward import (
     Saved,
@@ -29,6 +28,7 @@ from fastformer.triton_kernels.attention_backward import (
 from fastformer.triton_kernels.attention_forward import attention_forward
 from fastformer.triton_kernels.attention_inputs import Inputs, TileShape, Variant
 from fastformer.triton_kernels.attention_walk import attention_list_tiles
+from fastformer.triton_kernels.dropout import Dropout
 from fastformer.triton_kernels.numerics import compile_time
 from fastformer.triton_kernels.view import View
 
@@ -37,105 +37,125 @@ _SMALLEST_RAW_SCALE = 1e-30  # must stay positive in fp32
 _BIAS_PROGRAMS_PER_PROCESSOR = 8
 
 
-def forward(
-    card: Card, problem: AttentionProblem, out: Tensor, remainder: Tensor | None, stats: Tensor
-) -> None:
-    call = _Call(card, problem)
-    arguments = (call.result(out), call.result(remainder), stats, stats.numel() // 2)
-    call.walk(attention_forward, call.tiles.forward, arguments, by_key=False)
+class Plan(contract.Plan):
+    def __init__(self, backend: Any, request: contract.Request) -> None:
+        super().__init__(backend, request)
+        o, dtype, given = request.options, request.dtype, request.given
+        self.card, self.packed = backend.card(request.device), "packed" in given
+        self.threshold, keep_scale = threshold_and_scale(o.dropout_p)
+        self.counts = keep_scale, request.heads, request.heads // max(request.key_heads, 1)
+        terms = "bias" in given or "alibi" in given or o.softcap
+        raw_scores = not terms and o.scale > _SMALLEST_RAW_SCALE
+        sides = [None if side == contract.UNBOUNDED else side for side in o[:2]]
+        exponent_scale = o.scale * _LOG2_E if raw_scores else _LOG2_E
+        self.numbers = *sides, o.scale, o.softcap or None, exponent_scale
 
+        self.sizes = request.key_size, request.value_size
+        self.alignments = [row_alignment(size, dtype) for size in self.sizes]
+        architecture, busy = self.card.architecture, bool(o.dropout_p or o.softcap)
+        # Without, and with, a mask or a bias for each pair.
+        self.tiles = [
+            attention_tiles(architecture, dtype, max(self.sizes), b) for b in (busy, True)
+        ]
+        # The two alignments differ only in what depends on a query's position.
+        top_left = o.top_left and (sides != [None, None] or "alibi" in given)
+        tf32 = dtype == torch.float32 and allows_tf32()
+        self.facts = raw_scores, request.heads != request.key_heads, top_left, tf32
 
-def backward(
-    card: Card,
-    problem: AttentionProblem,
-    out: Tensor,
-    remainder: Tensor | None,
-    stats: Tensor,
-    grad_out: Tensor,
-    grad_query: Tensor,
-    grad_key: Tensor,
-    grad_value: Tensor,
-    grad_bias: Tensor | None,
-) -> None:
-    call = _Call(card, problem)
-    if not call.inputs.heads:  # key heads that no query head reads
-        grad_key.zero_()
-        grad_value.zero_()
-        return
-    plane = stats.numel() // 2
-    saved = Saved(call.input(grad_out), stats, plane, stats.new_empty(plane))
-    for_query = (saved, call.input(out), call.input(remainder), call.result(grad_query))
-    call.walk(attention_backward_query, call.tiles.query, for_query, by_key=False)
-    for_key = (saved, call.result(grad_key), call.result(grad_value))
-    call.walk(attention_backward_key, call.tiles.key, for_key, by_key=True)
-    if grad_bias is not None and plane and grad_bias.numel():
-        _bias_gradient(call, saved, grad_bias)
+    def forward(
+        self, inputs: contract.Inputs, out: Tensor, remainder: Tensor | None, stats: Tensor
+    ) -> None:
+        call = _Call(self, inputs)
+        arguments = (
+            *call.views(self.alignments[1], out, remainder, results=True),
+            stats,
+            stats.numel() // 2,
+        )
+        call.walk(attention_forward, call.tiles.forward, arguments, by_key=False)
+
+    def backward(
+        self,
+        inputs: contract.Inputs,
+        out: Tensor,
+        remainder: Tensor | None,
+        stats: Tensor,
+        grad_out: Tensor,
+        grad_query: Tensor,
+        grad_key: Tensor,
+        grad_value: Tensor,
+        grad_bias: Tensor | None,
+    ) -> None:
+        if not self.request.heads:  # key heads that no query head reads
+            grad_key.zero_()
+            grad_value.zero_()
+            return
+        call, plane = _Call(self, inputs), stats.numel() // 2
+        dq, dk = call.views(self.alignments[0], grad_query, grad_key, results=True)
+        (dv,) = call.views(self.alignments[1], grad_value, results=True)
+        incoming, *outputs = call.views(self.alignments[1], grad_out, out, remainder)
+        saved = Saved(incoming, stats, plane, stats.new_empty(plane))
+        call.walk(attention_backward_query, call.tiles.query, (saved, *outputs, dq), by_key=False)
+        call.walk(attention_backward_key, call.tiles.key, (saved, dk, dv), by_key=True)
+        if grad_bias is not None and plane and grad_bias.numel():
+            _bias_gradient(call, saved, grad_bias)
 
 
 class _Call:
     """What the launches of one pass share."""
 
-    def __init__(self, card: Card, problem: AttentionProblem) -> None:
-        p = problem
-        self.card, self.packed = card, is_packed(p)
-        mask = None if p.mask is None else p.mask.view(torch.uint8)
-        mask_view, mask_varies = _score_term(mask, p.key.shape[2])
-        bias_view, bias_varies = _score_term(p.bias, p.key.shape[2])
-        self.row_stride = max(view.strides[2] if view else 0 for view in (mask_view, bias_view))
-        raw_scores = (
-            p.bias is None
-            and p.alibi_slopes is None
-            and not p.softcap
-            and p.scale > _SMALLEST_RAW_SCALE
-        )
-        heads, key_heads = p.query.shape[1], p.key.shape[1]
-        length_axis = 0 if self.packed else 2
+    def __init__(self, plan: Plan, inputs: contract.Inputs) -> None:
+        query, key, value, mask, bias, slopes, query_offsets, key_offsets, seed = inputs[:9]
+        self.card, self.packed, self.row_stride = plan.card, plan.packed, 0
+        mask_view = bias_view = None
+        self.mask_varies = self.bias_varies = ""
+        if query_offsets is not None:
+            sequences, queries, keys = query_offsets.numel() - 1, query.shape[0], key.shape[0]
+        else:
+            (sequences, _, queries, _), keys = query.shape, key.shape[2]
+        if mask is not None:
+            mask_view, self.mask_varies = _score_term(mask.view(torch.uint8), keys)
+            self.row_stride = mask_view.strides[2]
+        if bias is not None:
+            bias_view, self.bias_varies = _score_term(bias, keys)
+            self.row_stride = max(self.row_stride, bias_view.strides[2])
+        keep_scale, heads, group = plan.counts
         self.inputs = Inputs(
-            self.input(p.query),
-            self.input(p.key),
-            self.input(p.value),
+            *self.views(plan.alignments[0], query, key),
+            *self.views(plan.alignments[1], value),
             mask_view,
             bias_view,
-            p.alibi_slopes,
-            p.cu_seqlens_q,
-            p.cu_seqlens_k,
-            *dropout_and_scale(p.seed, p.dropout_p),
-            p.query.shape[0] if p.cu_seqlens_q is None else p.cu_seqlens_q.shape[0] - 1,
+            slopes,
+            query_offsets,
+            key_offsets,
+            None if seed is None else Dropout(seed, plan.threshold),
+            keep_scale,
+            sequences,
             heads,
-            heads // max(key_heads, 1),
-            p.query.shape[length_axis],
-            p.key.shape[length_axis],
-            None if p.window_left == UNBOUNDED else p.window_left,
-            None if p.window_right == UNBOUNDED else p.window_right,
-            p.scale,
-            p.softcap or None,
-            p.scale * _LOG2_E if raw_scores else _LOG2_E,
+            group,
+            queries,
+            keys,
+            *plan.numbers,
         )
-        sizes = p.query.shape[-1], p.value.shape[-1]
-        busy = p.seed is not None or "pair" in (mask_varies, bias_varies) or bool(p.softcap)
-        self.tiles = attention_tiles(card.architecture, p.query.dtype, max(sizes), busy)
-        self.mask_varies, self.bias_varies = mask_varies, bias_varies
-        tf32 = p.query.dtype == torch.float32 and allows_tf32()
-        # The two alignments differ only in what depends on a query's position.
-        positional = p.window_left != UNBOUNDED or p.window_right != UNBOUNDED
-        top_left = p.top_left and (positional or p.alibi_slopes is not None)
-        grouped = heads != key_heads
-        self.facts = (*sizes, mask_varies, bias_varies, raw_scores, grouped, top_left, tf32)
+        varies = self.mask_varies, self.bias_varies
+        self.tiles, self.facts = plan.tiles["pair" in varies], (*plan.sizes, *varies, *plan.facts)
 
-    def input(self, tensor: Tensor | None) -> Any:
-        return self._by_entry(input_view(tensor))
+    def views(self, alignment: int, *tensors: Tensor | None, results: bool = False) -> list[Any]:
+        """Slices and transposes are read in place; a layout that defeats vector loads is copied.
 
-    def result(self, tensor: Tensor | None) -> Any:
-        return self._by_entry(result_view(tensor))
-
-    def _by_entry(self, view: View | None) -> View | None:
-        if view is None:
-            return None
-        if self.packed:
-            row, head = view.strides
-            view = View(view.pointer, (row, head, row), view.alignment)
-        self.row_stride = max(self.row_stride, view.strides[2])
-        return view
+        Results were allocated for the kernel, and so are aligned.
+        """
+        views: list[View | None] = []
+        for tensor in tensors:
+            if tensor is None:
+                views.append(None)
+                continue
+            if not (results or is_aligned(tensor, alignment)):
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+            strides = tensor.stride()
+            strides = (strides[0], strides[1], strides[0]) if self.packed else strides[:3]
+            self.row_stride = max(self.row_stride, strides[2])
+            views.append(View(tensor, strides, alignment))
+        return views
 
     def choices(self, tiles: Tiles, walked: str | None, *constants: Any) -> tuple[Any, ...]:
         """A launch's last four fields, for the tensors viewed so far."""
@@ -225,10 +245,8 @@ def _broadcast_strides(term: Tensor) -> tuple[int, ...]:
     return tuple([stride if size > 1 else 0 for size, stride in pairs])
 
 
-def _score_term(term: Tensor | None, key_length: int) -> tuple[View | None, str]:
+def _score_term(term: Tensor, key_length: int) -> tuple[View, str]:
     """A mask or a bias as the kernels read it, and what it varies by."""
-    if term is None:
-        return None, ""
     if 0 in term.stride():  # an expanded axis is a broadcast one
         term = term[tuple([slice(None if stride else 1) for stride in term.stride()])]
     if term.shape[2] == 1 and term.shape[3] == key_length:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from fastformer.backends import activations
 from fastformer.backends.cpu import BACKEND
-from fastformer.backends.problems import ACTIVATIONS, ActivationProblem, drop_threshold
-from fastformer.backends.reference import ACTIVATION_FUNCTIONS
+from fastformer.backends.dropout import drop_threshold
 from tests.ops import calls
 
 pytestmark = pytest.mark.core
@@ -32,7 +32,7 @@ def test_the_model_of_philox_gives_the_published_answer():
 def test_the_mask_is_philox_of_the_position(cpu):
     key, dropout_p, hidden = (0x89ABCDEF, 0x01234567), 0.5, torch.ones(3, 300)
     seed = torch.tensor([key[0] | key[1] << 32])
-    BACKEND.activation_forward(ActivationProblem(hidden, None, "relu", seed, dropout_p), hidden)
+    calls.activation_plan(BACKEND, hidden, "relu", dropout_p).forward(hidden, seed, hidden)
 
     def is_kept(row, column):
         draw = column % 128 // 16
@@ -42,13 +42,13 @@ def test_the_mask_is_philox_of_the_position(cpu):
     assert hidden.tolist() == [[2 * is_kept(i, j) for j in range(300)] for i in range(3)]
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", activations.FUNCTIONS)
 def test_activations_over_their_whole_range(cpu, activation):
     x = torch.cat([torch.linspace(-20, 20, 40001), torch.tensor([-1e9, -200, 200, 1e9])])[None]
     hidden, grad = torch.empty_like(x), torch.ones_like(x)
-    BACKEND.activation_backward(ActivationProblem(x, None, activation, None, 0), grad, hidden, None)
+    calls.activation_plan(BACKEND, x, activation).backward(x, None, grad, hidden, None)
     exact_x = x.double().requires_grad_()
-    exact = ACTIVATION_FUNCTIONS[activation](exact_x)
+    exact = activations.FUNCTIONS[activation](exact_x)
     exact.sum().backward()
     torch.testing.assert_close(hidden.double(), exact.detach(), rtol=5e-7, atol=2e-7)
     torch.testing.assert_close(grad.double(), exact_x.grad, rtol=0, atol=2e-6)

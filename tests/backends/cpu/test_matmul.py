@@ -23,7 +23,7 @@ def own_product(a, b, dtype, bias=None, start=None):
     out = (
         torch.full((len(a), b.shape[1]), math.nan, dtype=dtype) if start is None else start.clone()
     )
-    BACKEND._kernels.matmul(a, b, out, bias, start is not None)
+    BACKEND.kernels.matmul(a, b, out, bias, start is not None)
     return out
 
 
@@ -39,6 +39,16 @@ def test_every_orientation(cpu, dtype, left, right):
     bias = whole_numbers(cpu, 166, dtype=dtype)[::2]
     out = own_product(LAYOUTS[left](a), LAYOUTS[right](b), dtype, bias)
     assert torch.equal(out, (a.double() @ b.double() + bias).to(dtype))
+
+
+@pytest.mark.parametrize("rows", [1, 4, 9, 16, 17, 32, 33])
+@pytest.mark.parametrize(("depth", "columns"), [(2, 1), (21, 5), (385, 103), (800, 48)])
+def test_a_few_rows_times_a_layers_weights(cpu, threads, rows, depth, columns):
+    a, weights = whole_numbers(cpu, rows, depth), whole_numbers(cpu, columns, depth)
+    bias, out = whole_numbers(cpu, columns), torch.full((rows, columns + 2), math.nan)
+    BACKEND.kernels.matmul(a, weights.T, out[:, 1:-1], bias, False)
+    assert torch.equal(out[:, 1:-1], a @ weights.T + bias)
+    assert out[:, [0, -1]].isnan().all()
 
 
 @pytest.mark.parametrize(

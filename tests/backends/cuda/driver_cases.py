@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastformer.backends.cuda import driver, launch, nvrtc
+from tests.backends.cuda import probes
 from tests.backends.cuda.probes import ProbeParams, probe
 
 FAKE = ctypes.CDLL("libcuda.so.1")
@@ -33,7 +34,7 @@ def two_cards(monkeypatch):
 
 def run(card, variant=VARIANT, grid=(1,)):
     params = ProbeParams(0x7F00_0000_0010, None, -3)
-    launch.launch(variant, torch.device("cuda", card), grid, params)
+    probes.launch(variant, torch.device("cuda", card), grid, params)
     return params
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fastformer.backends.cuda.launch import launch, pointer
+from fastformer.backends.cuda.launch import Kernel, pointer
 from fastformer.backends.cuda.variant import Variant
 
 CPU = torch.device("cpu")
@@ -22,6 +22,10 @@ def probe(instantiation, threads=32, shared_bytes=512, params=ProbeParams):
     return Variant(
         name, source, instantiation, params, "probe", torch.float32, None, threads, shared_bytes
     )
+
+
+def launch(variant, device, grid, params):
+    Kernel(variant, device).launch(params, *grid)
 
 
 def run(variant, input=None, out=None, argument=0, grid=(1,), device=CPU):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.backends.cuda import attention, tiles
+from fastformer.backends.cuda import BACKEND, attention, tiles
 from fastformer.backends.cuda.attention_params import MAX_ROWS
 from fastformer.backends.cuda.tiles import Tile
-from fastformer.backends.interface import Request
-from fastformer.backends.problems import AttentionProblem
+from fastformer.backends.interface import Kind
+from fastformer.backends.reference.attention import Inputs, Options
 from tests.ops import calls
 from tests.targets import Target
 
@@ -32,7 +32,7 @@ def product(request, emulate):
 @pytest.fixture
 def ordered_sums(monkeypatch):
     """Without torch's own switch, which would import its compiler."""
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(torch._C, "_get_deterministic_algorithms", lambda: True)
     monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
 
 
@@ -104,10 +104,10 @@ def test_bad_offsets_stay_within_the_buffers(product, offsets):
     query, key, value, grad_out = inputs[:, inside].fill_(0.5)
     out, *grads = results[:, inside]
     offsets, stats = torch.tensor(offsets), torch.empty(tokens, 1, 2)
-    problem = AttentionProblem(query, key, value, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    attention.forward(problem, out, None, stats)
+    plan, inputs = calls.packed_plan(BACKEND, query, key, value, offsets)
+    plan.forward(inputs, out, None, stats)
     stats.fill_(16)  # sequences that overlap leave each other's maxima, which may overflow
-    attention.backward(problem, out, None, stats, grad_out, *grads, None)
+    plan.backward(inputs, out, None, stats, grad_out, *grads, None)
     assert results.isfinite().all()
     results[:, inside] = 7
     assert (results == 7).all()
@@ -165,7 +165,7 @@ def test_too_many_keys_are_refused(emulate):
 def test_torch_gets_the_calls_where_it_alone_has_tensor_cores(
     architecture, dtype, head_size, features, defers
 ):
-    request = Request("attention", torch.device("cuda"), dtype, head_size, features)
+    request = Kind("attention", torch.device("cuda"), dtype, head_size, features)
     assert bool(attention.deferral(request, architecture)) == defers
 
 
@@ -183,13 +183,13 @@ def test_the_sweep_covers_the_table(sweep):
 def test_the_sweep_checks_and_times_other_tiles(product, sweep, monkeypatch, capsys):
     source, dtype, _ = product
     inputs = calls.qkv(source, 1, 1, 70, dtype=dtype, grad=False)
-    problem = AttentionProblem(*inputs, seed=torch.tensor([1]), scale=0.125, dropout_p=0.25)
+    problem = Inputs(*inputs, seed=torch.tensor([1])), Options(scale=0.125, dropout_p=0.25)
     row = tiles.choose(75, dtype, 64)
     other = row.backward._replace(queries=32, warps=2, keys=64, panel=row.backward.panel // 2)
     too_small = Tile(other.product, 32, 32, 8, other.panel)
     fastest = sweep["fastest"]
     monkeypatch.setitem(fastest.__globals__, "candidates", lambda *_: [too_small, other])
-    assert fastest(sweep["Workload"](problem, row), "backward", seconds=0) == other
+    assert fastest(sweep["Workload"](*problem, row), "backward", seconds=0) == other
     refusal, timing = capsys.readouterr().out.splitlines()
     assert "compiling" in refusal
     assert timing.endswith(" ms")

@@ -53,13 +53,13 @@ def test_the_losses_are_the_stock_models(head):
 
 
 def test_the_launches_and_synchronisations_of_a_step(monkeypatch):
-    head, launches, launch = "ForSequenceClassification", Counter(), emulator.launch
+    head, launches, launcher = "ForSequenceClassification", Counter(), emulator.launcher
 
-    def counting(variant, *arguments):
-        launches[variant.op] += 1
-        launch(variant, *arguments)
+    def counting(variant, architecture):
+        launch = launcher(variant, architecture)
+        return lambda *arguments: launches.update([variant.op]) or launch(*arguments)
 
-    monkeypatch.setattr(emulator, "launch", counting)
+    monkeypatch.setattr(emulator, "launcher", counting)
     model, inputs = ff.accelerate(bert(head, dropout=0.1), skip_padding=True), batch(head)
     with ff.use_backend("cuda"), profile(activities=[ProfilerActivity.CPU]) as step:
         model(**inputs).loss.backward()

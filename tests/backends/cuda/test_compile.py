@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastformer.backends import nvidia, triton
-from fastformer.backends.cuda import activation, cross_entropy, layer_norm, nvrtc
+from fastformer.backends.cuda import cross_entropy, feed_forward, layer_norm, nvrtc
 from fastformer.cli import compile, main
 from tests.backends.cuda.probes import probe
 
@@ -41,15 +41,15 @@ def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
 
 def test_the_unusual_row_kernels_do_not_spill_either():
     dtype = torch.bfloat16
-    variants = [activation._variant(dtype, "gelu", 1, True), *cross_entropy.usual_variants(dtype)]
+    variants = [feed_forward._variant(dtype, "gelu", 1, True), cross_entropy._variant(dtype, 512)]
     for run, spans in ((1, 1), (1, 16), (1, 17), (8, 12), (8, 17)):
-        variants.append(layer_norm._variant(False, (dtype,) * 5, run, spans))
-        variants.append(layer_norm._variant(True, (dtype,) * 7, run, spans))
+        variants.append(layer_norm._variant(False, (dtype,) * 7, True, run, spans))
+        variants.append(layer_norm._variant(True, (dtype,) * 7, True, run, spans))
     assert [v.name for v in variants if nvrtc.build(v, 60).stack_bytes] == []
 
 
 def test_spills_are_reported():
-    roomy = layer_norm._variant(True, (torch.float32,) * 7, 4, 4)
+    roomy = layer_norm._variant(True, (torch.float32,) * 7, False, 4, 4)
     cramped = nvrtc.build(dataclasses.replace(roomy, min_blocks=16), 60)
     assert cramped.registers == 32
     assert cramped.spill_bytes > 0

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import fastformer as ff
+from fastformer.backends import plans
 from fastformer.backends.cuda import emulator, layer_norm, source
-from fastformer.backends.cuda.launch import EMULATE, launch
+from fastformer.backends.cuda.launch import EMULATE
 from tests.backends.cuda import processes
-from tests.backends.cuda.probes import CPU, ProbeParams, probe, run
+from tests.backends.cuda.probes import CPU, ProbeParams, launch, probe, run
 
 pytestmark = pytest.mark.usefixtures("emulate")
 ORDERS = ("forward", "reverse")
@@ -58,10 +59,11 @@ def test_layer_norm_goes_wrong_without_its_barrier(monkeypatch, tmp_path):
         (tmp_path / "rows/reduction.cuh").write_text(broken)
         (tmp_path / "kernel.cuh").write_text((rows / "layer_norm.cuh").read_text())
 
-        def launch_broken(variant, *arguments):
-            launch(dataclasses.replace(variant, source=str(tmp_path / "kernel.cuh")), *arguments)
+        def broken_variant(*facts, whole=layer_norm._variant):
+            return dataclasses.replace(whole(*facts), source=str(tmp_path / "kernel.cuh"))
 
-        monkeypatch.setattr(layer_norm, "launch", launch_broken)
+        monkeypatch.setattr(layer_norm, "_variant", broken_variant)
+        plans.forget()
         out = ff.add_layer_norm(x, None, None, None)
     assert not torch.allclose(out, F.layer_norm(x, [768]), atol=0.1)
 

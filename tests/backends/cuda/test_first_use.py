@@ -4,6 +4,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +14,14 @@ import fastformer as ff
 from fastformer.backends import choice, first_use
 from fastformer.backends.cuda import BACKEND, backend
 from fastformer.backends.cuda.backend import CudaBackend
-from fastformer.backends.interface import Request
+from fastformer.backends.interface import Kind
 from tests.backends.cuda.probes import CPU
 
-LAYER_NORM = Request("add_layer_norm", CPU, torch.float32, 0, ("dropout",))
-FEED_FORWARD = Request("feed_forward", CPU, torch.float32, 0, ("gelu", "dropout"))
-LOSS = Request("linear_cross_entropy", CPU, torch.float32)
-ATTENTION = Request("attention", CPU, torch.float32, 32, ("dropout", "bias", "bias_grad"))
+LAYER_NORM = Kind("add_layer_norm", CPU, torch.float32, 0, ("dropout",))
+IN_BLOCK = LAYER_NORM._replace(features=("dropout", "block"))
+FEED_FORWARD = Kind("feed_forward", CPU, torch.float32, 0, ("gelu", "dropout"))
+LOSS = Kind("linear_cross_entropy", CPU, torch.float32)
+ATTENTION = Kind("attention", CPU, torch.float32, 32, ("dropout", "bias", "bias_grad"))
 
 
 @pytest.fixture(autouse=True)
@@ -29,17 +31,23 @@ def nothing_checked_yet(monkeypatch, emulate):
 
 
 class Watched(CudaBackend):
-    """Counts one method's calls, and lets `after` spoil what each call wrote."""
+    """Counts the calls of one pass of one op, and lets `after` spoil what each call wrote."""
 
-    def __init__(self, method="layer_norm_backward", after=lambda *arguments: None):
-        self.calls, original = 0, getattr(self, method)
+    def __init__(self, op="add_layer_norm", method="backward", after=lambda *arguments: None):
+        self.calls, self.op, self.method, self.after = 0, op, method, after
+
+    def plan(self, request):
+        plan = super().plan(request)
+        if request.kind().op != self.op:
+            return plan
+        passes = {name: getattr(plan, name, None) for name in ("forward", "backward")}
 
         def watched(*arguments):
             self.calls += 1
-            original(*arguments)
-            after(*arguments)
+            passes[self.method](*arguments)
+            self.after(*arguments)
 
-        setattr(self, method, watched)
+        return SimpleNamespace(backend=self, request=request, **passes | {self.method: watched})
 
     def refusal(self, request):
         return first_use.refusal("cuda", self, request)
@@ -58,25 +66,28 @@ def quiet_refusal(kernels, request):
         ("attention", 20, ("dropout", "mask", "bias", "bias_grad", "window", "alibi", "softcap")),
         ("add_layer_norm", 0, ()),
         ("add_layer_norm", 0, ("dropout",)),
+        ("add_layer_norm", 0, ("dropout", "block")),
         ("feed_forward", 0, ("relu", "dropout")),
         ("feed_forward", 0, ("gelu",)),
         ("linear_cross_entropy", 0, ()),
     ],
 )
 def test_right_kernels_pass(op, head_size, features, dtype):
-    assert first_use.refusal("cuda", BACKEND, Request(op, CPU, dtype, head_size, features)) is None
+    assert first_use.refusal("cuda", BACKEND, Kind(op, CPU, dtype, head_size, features)) is None
 
 
 @pytest.mark.parametrize(
     ("request_", "method", "results"),
     [
-        (ATTENTION, "attention_forward", [1]),
-        (ATTENTION, "attention_backward", [5, 6, 7, 8]),
-        (LAYER_NORM, "layer_norm_forward", [1]),
-        (LAYER_NORM, "layer_norm_backward", [4, 5, 6, 7]),
-        (FEED_FORWARD, "activation_forward", [1]),
-        (FEED_FORWARD, "activation_backward", [1, 2, 3]),
-        (LOSS, "cross_entropy", [0, 1]),
+        (ATTENTION, "forward", [1]),
+        (ATTENTION, "backward", [5, 6, 7, 8]),
+        (LAYER_NORM, "forward", [5]),
+        (LAYER_NORM, "backward", [8, 9, 10, 11]),
+        (IN_BLOCK, "forward", [5, 8]),
+        (IN_BLOCK, "backward", [12]),
+        (FEED_FORWARD, "forward", [2]),
+        (FEED_FORWARD, "backward", [2, 3, 4]),
+        (LOSS, "forward", [0, 4]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -84,17 +95,17 @@ def test_one_wrong_element_in_any_result_fails(request_, method, results):
     for index in results:
 
         def spoil(*arguments, index=index):
-            result = arguments[index] if index else arguments[0].logits
+            result = arguments[index]
             result[(-1,) * result.dim()] += 0.5
 
         first_use._verdicts.clear()
-        assert "is off by" in quiet_refusal(Watched(method, spoil), request_)
+        assert "is off by" in quiet_refusal(Watched(request_.op, method, spoil), request_)
 
 
 def test_dropout_that_drops_nothing_fails():
     class NoDropout(Watched):
-        def activation_forward(self, problem, hidden):
-            super().activation_forward(problem._replace(seed=None), hidden)
+        def plan(self, request):
+            return super().plan(request._replace(dropout_p=0.0))
 
     assert "dropped a share of 0" in quiet_refusal(NoDropout(), FEED_FORWARD)
 
@@ -123,7 +134,7 @@ def test_a_device_fault_raises_since_no_fallback_could_run(monkeypatch):
 
 
 def test_a_named_back_end_raises_and_auto_warns_once_and_falls_back(monkeypatch):
-    kernels = Watched("layer_norm_forward", lambda problem, out, *_: out.fill_(torch.nan))
+    kernels = Watched(method="forward", after=lambda *arguments: arguments[5].fill_(torch.nan))
     monkeypatch.setattr(choice, "kernels", lambda name: kernels)
     monkeypatch.setitem(choice._PREFERENCE, "cpu", ("cuda",))
     arguments = torch.randn(3, 8), None, None, None

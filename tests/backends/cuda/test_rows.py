@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.backends import reference
-from fastformer.backends.cuda import BACKEND, activation, layer_norm, rows
-from fastformer.backends.problems import ACTIVATIONS, ActivationProblem, CrossEntropyProblem
+from fastformer.backends import activations
+from fastformer.backends.cuda import BACKEND, launch, rows
+from fastformer.backends.reference import cross_entropy
 from tests.ops import calls
 from tests.targets import Target
 
@@ -14,8 +14,7 @@ from tests.targets import Target
 @pytest.fixture
 def emulated(emulate, monkeypatch):
     """A card of one SM, so that every block takes many rows."""
-    for module in (activation, layer_norm):
-        monkeypatch.setattr(module, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 1)
     with ff.use_backend("cuda"):
         yield Target("cuda")
 
@@ -41,8 +40,7 @@ def test_more_spans_than_resident_warps(emulated):
 def test_the_mask_depends_on_neither_dtype_nor_alignment(emulated):
     def mask(dtype, offset):
         ones = torch.ones(offset + 5 * 520, dtype=dtype)[offset:].view(5, 520)
-        problem = ActivationProblem(ones, None, "relu", torch.tensor(7), 0.5)
-        BACKEND.activation_forward(problem, ones)
+        calls.activation_plan(BACKEND, ones, "relu", 0.5).forward(ones, torch.tensor(7), ones)
         return ones != 0
 
     masks = [mask(dtype, offset) for dtype in (torch.float32, torch.float16) for offset in (0, 1)]
@@ -53,18 +51,17 @@ def test_the_mask_depends_on_neither_dtype_nor_alignment(emulated):
 @pytest.mark.parametrize(("dropout_p", "kept"), [(1e-6, 1), (1 - 1e-6, 0)])
 def test_the_ends_of_the_threshold(emulated, dropout_p, kept):
     ones = torch.ones(1024, 256)
-    problem = ActivationProblem(ones, None, "relu", torch.tensor(7), dropout_p)
-    BACKEND.activation_forward(problem, ones)
+    calls.activation_plan(BACKEND, ones, "relu", dropout_p).forward(ones, torch.tensor(7), ones)
     assert ((ones != 0) == kept).all()
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", activations.FUNCTIONS)
 def test_activations_over_the_whole_line(emulated, name):
     x = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e4, -100, 100, 1e4])])[None]
     hidden, grad = torch.empty_like(x), torch.ones_like(x)
-    BACKEND.activation_backward(ActivationProblem(x, None, name, None, 0.0), grad, hidden, None)
+    calls.activation_plan(BACKEND, x, name).backward(x, None, grad, hidden, None)
     exact = x.double().requires_grad_()
-    value = reference.ACTIVATION_FUNCTIONS[name](exact)
+    value = activations.FUNCTIONS[name](exact)
     value.sum().backward()
     torch.testing.assert_close(hidden.double(), value, rtol=3e-7, atol=1e-6)
     torch.testing.assert_close(grad.double(), exact.grad, rtol=0, atol=3e-6)
@@ -78,12 +75,13 @@ def test_the_loss_at_every_alignment_of_a_row(emulated, dtype, classes):
 
 def test_a_target_out_of_range_spoils_only_its_own_row(emulated):
     target, losses = torch.tensor([2**40, 1, -1, 5, -100]), torch.empty(5)
-    problem = CrossEntropyProblem(torch.zeros(5, 5), target, torch.ones(5), -100, 0.0)
-    BACKEND.cross_entropy(problem, losses, torch.ones(5))
+    logits = torch.zeros(5, 5)
+    plan = BACKEND.plan(cross_entropy.Request(logits.device, logits.dtype, 5, -100, 0.0))
+    plan.forward(logits, target, torch.ones(5), torch.ones(5), losses)
     assert losses.isnan().tolist() == [True, False, True, True, False]
-    assert problem.logits[1].tolist() == pytest.approx([0.2, -0.8, 0.2, 0.2, 0.2])
+    assert logits[1].tolist() == pytest.approx([0.2, -0.8, 0.2, 0.2, 0.2])
 
 
 def test_a_row_too_wide_for_32_bits_raises():
     with pytest.raises(ValueError, match="rows of 2147483648 elements"):
-        rows.checked_shape(torch.empty(1, 2**31, device="meta"))
+        calls.activation_plan(BACKEND, torch.empty(1, 2**31, device="meta"), "relu")

@@ -7,9 +7,8 @@ import triton.language as tl
 from fastformer.triton_kernels import attention_backward, attention_forward, dropout, numerics
 
 import fastformer as ff
-from fastformer.backends import trials
-from fastformer.backends.interface import Request
-from fastformer.backends.problems import AttentionProblem
+from fastformer.backends import first_use, plans
+from fastformer.backends.interface import Kind
 from fastformer.backends.triton import BACKEND, launch
 from tests import accuracy
 from tests.backends.triton import quick_interpreter
@@ -127,7 +126,7 @@ def other_tiles(request, monkeypatch, card):
         run(job._replace(constants=job.fallbacks[-1][0]) if job.fallbacks else job)
 
     change = ("architecture", 90) if request.param == "sm_90" else ("_run", leanest)
-    return lambda: monkeypatch.setattr(card, *change)
+    return lambda: (monkeypatch.setattr(card, *change), plans.forget())
 
 
 @pytest.mark.parametrize("size", [64, 128])
@@ -164,10 +163,10 @@ def test_bad_offsets_stay_inside_the_buffers(backend, offsets):
     arena = torch.full((7, 3, 40, 1, 16), torch.nan)
     query, key, value, out, *grads = arena[:, 1].normal_()
     offsets, stats = torch.tensor(offsets), torch.zeros(40, 1, 2)
-    problem = AttentionProblem(query, key, value, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    BACKEND.attention_forward(problem, out, None, stats)
+    plan, inputs = calls.packed_plan(BACKEND, query, key, value, offsets)
+    plan.forward(inputs, out, None, stats)
     assert not out.isnan().any()
-    BACKEND.attention_backward(problem, out, None, stats, value, *grads, None)
+    plan.backward(inputs, out, None, stats, value, *grads, None)
     assert arena[:, ::2].isnan().all()
 
 
@@ -192,12 +191,13 @@ def test_a_row_of_several_chunks(backend):
     [
         ("attention", ("packed", "causal")),
         ("add_layer_norm", ("dropout",)),
+        ("add_layer_norm", ("dropout", "block")),
         ("feed_forward", ("relu", "dropout")),
         ("linear_cross_entropy", ()),
     ],
 )
 def test_the_first_use_trial_passes(op, features):
-    trials.run(BACKEND, Request(op, torch.device("cpu"), torch.bfloat16, 64, features))
+    first_use.run_trial(BACKEND, Kind(op, torch.device("cpu"), torch.bfloat16, 64, features))
 
 
 def test_auto_never_takes_the_interpreter():

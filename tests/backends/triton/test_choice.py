@@ -8,14 +8,14 @@ import torch
 
 from fastformer.backends import choice, first_use, torch_cuda
 from fastformer.backends import triton as backend
-from fastformer.backends.interface import Request
+from fastformer.backends.interface import Kind
 from tests.backends.cuda import processes
 
 CARD = torch.device("cuda", 0)
 
 
 def request(*features, dtype=torch.bfloat16, head_size=64, device=CARD):
-    return Request("attention", device, dtype, head_size, features)
+    return Kind("attention", device, dtype, head_size, features)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,296 @@
+"""softmax(cap(scale·Q·Kᵀ) + bias + alibi, over the allowed keys), dropout, times V.
+
+Query i stands at position p = i if `top_left`, else i + Lk − Lq. Key j is allowed when the mask is
+True, the bias is not −inf, and p − window_left ≤ j ≤ p + window_right. A row with no allowed key
+gives zeros, and a key that a per-key mask or bias removes has no effect even if it is NaN.
+"""
+
+import math
+import operator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastformer.backends import interface
+from fastformer.backends.reference._arithmetic import dropout, widen
+from fastformer.backends.trials import Trial, exact
+
+OP = "attention"
+UNBOUNDED = -1
+
+
+class Inputs(NamedTuple):
+    """Tensors have any strides, zero included, and any size may be zero."""
+
+    query: Tensor  # [B, H, Lq, D], or packed [Tq, H, D]
+    key: Tensor  # [B, Hkv, Lk, D], or packed [Tk, Hkv, D]; head h reads h // (H / Hkv)
+    value: Tensor  # as key, with Dv for D
+    mask: Tensor | None = None  # bool [B or 1, H or 1, Lq or 1, Lk or 1]; never when packed
+    bias: Tensor | None = None  # shaped as the mask; the query's dtype or fp32
+    alibi_slopes: Tensor | None = None  # fp32 [H], contiguous; adds −slope·|p − j|
+    # Contiguous [B + 1], both int32 or both int64. Rows outside every sequence get zeros. Values
+    # are checked only on the CPU, so a GPU kernel clamps them to its buffers.
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seed: Tensor | None = None
+    # Hints for sizing a grid, 0 when unknown. The result must be right when they are too small.
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0
+
+
+class Options(NamedTuple):
+    window_left: int = UNBOUNDED  # below 2³⁰
+    window_right: int = UNBOUNDED  # 0 is causal
+    top_left: bool = False
+    scale: float = 1.0
+    softcap: float = 0.0  # 0 for none
+    dropout_p: float = 0.0
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    given: tuple[str, ...]  # any of "packed", "mask", "bias", "bias_grad" and "alibi"
+    options: Options
+
+    @staticmethod
+    def of(inputs: Inputs, options: Options, bias_grad: bool = False) -> "Request":
+        query, key, value = inputs[:3]
+        present = (
+            ("packed", inputs.cu_seqlens_q is not None),
+            ("mask", inputs.mask is not None),
+            ("bias", inputs.bias is not None),
+            ("bias_grad", bias_grad),
+            ("alibi", inputs.alibi_slopes is not None),
+        )
+        given = tuple([name for name, is_present in present if is_present])
+        sizes = query.shape[1], key.shape[1], query.shape[-1], value.shape[-1]
+        return Request(query.device, query.dtype, *sizes, given, options)
+
+    def kind(self) -> interface.Kind:
+        o = self.options
+        present = (
+            ("dropout", o.dropout_p > 0),
+            ("causal", o.window_right == 0),
+            ("window", o.window_left != UNBOUNDED or o.window_right > 0),
+            ("softcap", o.softcap > 0),
+            ("grouped", self.heads != self.key_heads),
+        )
+        features = self.given + tuple([name for name, is_present in present if is_present])
+        head_size = max(operator.index(self.key_size), operator.index(self.value_size))
+        return interface.Kind(OP, self.device, self.dtype, head_size, features)
+
+
+class Plan(interface.Plan):
+    request: Request
+
+    def forward(self, inputs: Inputs, out: Tensor, remainder: Tensor | None, stats: Tensor) -> None:
+        """Results have a last stride of 1.
+
+        `remainder`, with the dtype and strides of `out`, takes what rounding `out` lost: the
+        backward pass needs rowsum(dO·O) from the unrounded output. `stats` is contiguous fp32
+        [*out.shape[:-1], 2], for the back end's own use: a row's maximum and its sum stay apart,
+        because a huge maximum would swallow the sum's logarithm.
+        """
+        raise NotImplementedError
+
+    def backward(
+        self,
+        inputs: Inputs,
+        out: Tensor,
+        remainder: Tensor | None,
+        stats: Tensor,
+        grad_out: Tensor,
+        grad_query: Tensor,
+        grad_key: Tensor,
+        grad_value: Tensor,
+        grad_bias: Tensor | None,
+    ) -> None:
+        """`grad_out` has any strides. The three gradients have a last stride of 1, and unless a
+        size is zero they may be slices of one matrix.
+
+        `grad_bias` is contiguous fp32 in the bias's shape, whose last size is then Lk. It alone
+        arrives zeroed, and takes the sum over the axes along which the bias is broadcast.
+        """
+        raise NotImplementedError
+
+
+def empty_outputs(
+    query: Tensor, value: Tensor, keep_remainder: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    out = empty_like_heads(query, value.shape[-1])
+    remainder = torch.empty_like(out) if keep_remainder else None
+    return out, remainder, out.new_empty(*out.shape[:-1], 2, dtype=torch.float32)
+
+
+def empty_like_heads(tensor: Tensor, width: int) -> Tensor:
+    """A dense tensor with the rows of `tensor`, token-major in memory if `tensor` is.
+
+    Merging the heads of the result, or of a gradient, then needs no copy.
+    """
+    strides = tensor.stride()
+    if len(strides) == 4 and strides[1] < strides[2]:
+        batch, heads, length, _ = tensor.shape
+        strides = (length * heads * width, width, heads * width, 1)
+        return tensor.new_empty_strided((batch, heads, length, width), strides)
+    return tensor.new_empty(*tensor.shape[:-1], width)
+
+
+def formula(inputs: Inputs, options: Options) -> Tensor:
+    if inputs.cu_seqlens_q is None or inputs.cu_seqlens_k is None:
+        return formula_with_weights(inputs, options)[0]
+
+    def attend(queries: slice, keys: slice) -> Tensor:
+        sequence = inputs._replace(
+            query=inputs.query[queries].transpose(0, 1)[None],
+            key=inputs.key[keys].transpose(0, 1)[None],
+            value=inputs.value[keys].transpose(0, 1)[None],
+        )
+        return formula_with_weights(sequence, options)[0][0].transpose(0, 1)
+
+    query_offsets, key_offsets = inputs.cu_seqlens_q.tolist(), inputs.cu_seqlens_k.tolist()
+    sequences = zip(pairwise(query_offsets), pairwise(key_offsets), strict=True)
+    # The empty first piece keeps the result in the graph when there is no sequence.
+    pieces = [attend(slice(0), slice(0))] + [attend(slice(*q), slice(*k)) for q, k in sequences]
+    outside = query_offsets[0], len(inputs.query) - query_offsets[-1]
+    return F.pad(torch.cat(pieces), (0, 0, 0, 0, *outside))
+
+
+def formula_with_weights(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    o, dtype = options, inputs.query.dtype
+    query, key, value = widen(inputs.query), widen(inputs.key), widen(inputs.value)
+    if query.shape[1] != key.shape[1]:
+        group = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+
+    query_length, key_length = query.shape[2], key.shape[2]
+    position = torch.arange(query_length, device=query.device)[:, None]
+    if not o.top_left:
+        position = position + (key_length - query_length)
+    ahead = torch.arange(key_length, device=query.device) - position
+    allowed = torch.ones_like(ahead, dtype=torch.bool)
+    if o.window_left != UNBOUNDED:
+        allowed = allowed & (ahead >= -o.window_left)
+    if o.window_right != UNBOUNDED:
+        allowed = allowed & (ahead <= o.window_right)
+    if inputs.mask is not None:
+        allowed = allowed & inputs.mask
+    if inputs.bias is not None:
+        allowed = allowed & (inputs.bias != -math.inf)
+
+    # A weight of zero would not cancel a NaN in a key that nobody attends to.
+    key_is_seen = allowed.any(-2)[..., None]
+    key, value = key.where(key_is_seen, 0), value.where(key_is_seen, 0)
+
+    with _without_autocast(query.device):
+        scores = query @ key.mT * o.scale
+        if o.softcap:
+            scores = o.softcap * torch.tanh(scores / o.softcap)
+        if inputs.bias is not None:
+            scores = scores + inputs.bias
+        if inputs.alibi_slopes is not None:
+            scores = scores - inputs.alibi_slopes[:, None, None].to(scores.dtype) * ahead.abs()
+        row_has_key = allowed.any(-1, keepdim=True)
+        scores = scores.where(allowed, -math.inf).where(row_has_key, 0)
+        weights = dropout(scores.softmax(-1).where(row_has_key, 0), o.dropout_p)
+        return (weights @ value).to(dtype), weights.to(dtype)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+_QUERIES, _KEYS = 135, 150  # several tiles, the last of them partial
+
+
+def trial(t: Trial) -> None:
+    inputs, options = _example(t)
+    plan = t.backend.plan(Request.of(inputs, options, "bias_grad" in t.kind.features))
+    _compare(t, plan, inputs)
+    if inputs.mask is not None:  # one that differs from query to query takes another kernel
+        holes = t.noise(_QUERIES, _KEYS) > -0.5
+        _compare(t, plan, inputs._replace(mask=inputs.mask & holes))
+
+
+def _example(t: Trial) -> tuple[Inputs, Options]:
+    features, size = t.kind.features, max(1, t.kind.head_size)
+    heads, key_heads = 2, 1 if "grouped" in features else 2
+
+    def rows(length: int, heads: int) -> Tensor:
+        tokens = t.noise(2, length, heads, size)
+        return tokens.flatten(0, 1) if "packed" in features else tokens.transpose(1, 2)
+
+    query, key, value = rows(_QUERIES, heads), rows(_KEYS, key_heads), rows(_KEYS, key_heads)
+    given: dict[str, Any] = {"seed": t.seed}
+    if "packed" in features:
+        for side, length in (("q", _QUERIES), ("k", _KEYS)):
+            offsets = torch.tensor([0, length - 40, 2 * length], dtype=torch.int32)
+            given |= {f"cu_seqlens_{side}": t.place(offsets), f"max_seqlen_{side}": length + 40}
+    if "mask" in features:
+        given["mask"] = t.place(torch.arange(_KEYS) < torch.tensor([_KEYS, 75]).view(2, 1, 1, 1))
+    if "bias" in features:
+        given["bias"] = t.noise(1, heads, _QUERIES, _KEYS)
+    if "alibi" in features:
+        given["alibi_slopes"] = t.place(torch.tensor([0.05, 0.01], dtype=torch.float32))
+    return Inputs(query, key, value, **given), Options(
+        window_left=70 if "window" in features else UNBOUNDED,
+        window_right=0 if "causal" in features else 9 if "window" in features else UNBOUNDED,
+        scale=size**-0.5,
+        softcap=5.0 if "softcap" in features else 0.0,
+        dropout_p=t.dropout_p,
+    )
+
+
+def _compare(t: Trial, plan: Plan, inputs: Inputs) -> None:
+    out, remainder, stats = _run(plan, inputs)
+    grad_out = t.noise(*out.shape)
+    dq, dk, dv = (empty_like_heads(x, x.shape[-1]).fill_(math.nan) for x in inputs[:3])
+    grad_bias = None
+    if inputs.bias is not None and "bias_grad" in t.kind.features:
+        grad_bias = torch.zeros_like(inputs.bias, dtype=torch.float32)
+    plan.backward(inputs, out, remainder, stats, grad_out, dq, dk, dv, grad_bias)
+
+    query, key, value = map(exact, inputs[:3])
+    bias = None if inputs.bias is None else exact(inputs.bias)
+    fields: list[Any] = [field.cpu() if isinstance(field, Tensor) else field for field in inputs]
+    # Attention over one-hot values gives the weights, dense or packed.
+    packed = inputs.cu_seqlens_q is not None
+    keys = key.shape[0 if packed else 2]
+    one_hot = torch.eye(keys, dtype=torch.float64)
+    one_hot = (one_hot[:, None] if packed else one_hot).expand(*key.shape[:-1], keys)
+    wide = Inputs(*fields)._replace(query=query, key=key, value=one_hot, bias=bias)
+    weights = formula(wide, plan.request.options._replace(dropout_p=0.0))
+    if t.dropout_p:
+        weights = weights * t.dropout_factors(_own_weights(plan, inputs, one_hot), weights > 1e-4)
+    shared = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    expected = torch.einsum("qhk,khd->qhd" if packed else "bhqk,bhkd->bhqd", weights, shared)
+    t.compare("the output", out, expected)
+    leaves = query, key, value, bias
+    t.compare_gradients(expected, grad_out, leaves, q=dq, k=dk, v=dv, bias=grad_bias)
+
+
+def _run(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor]:
+    query = inputs.query
+    out, remainder, stats = empty_outputs(query, inputs.value, query.dtype != torch.float32)
+    plan.forward(inputs, out.fill_(math.nan), remainder, stats)
+    return out, remainder, stats
+
+
+def _own_weights(plan: Plan, inputs: Inputs, one_hot: Tensor) -> Tensor:
+    """The kernel's, after dropout, for as many keys at a time as a value has elements."""
+    pieces = []
+    for piece in one_hot.split(inputs.value.shape[-1], -1):
+        value = torch.zeros_like(inputs.value)
+        value[..., : piece.shape[-1]] = piece.to(value)
+        pieces.append(_run(plan, inputs._replace(value=value))[0][..., : piece.shape[-1]])
+    return torch.cat(pieces, -1)

@@ -1,0 +1,125 @@
+"""LayerNorm(residual + dropout(x)) over the last axis."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastformer.backends import interface
+from fastformer.backends.reference._arithmetic import dropout, widen
+from fastformer.backends.trials import Trial, exact, unfilled
+
+OP = "add_layer_norm"
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype  # of x
+    width: int
+    dropout_p: float
+    eps: float
+    in_block: bool = False  # the calls may use what only a block needs; see `Plan`
+
+    def kind(self) -> interface.Kind:
+        features = ("dropout",) if self.dropout_p else ()
+        features += ("block",) if self.in_block else ()
+        return interface.Kind(OP, self.device, self.dtype, 0, features)
+
+
+class Plan(interface.Plan):
+    """Tensors are contiguous and not empty, have any leading axes, and each has its own dtype.
+
+    Only a block passes `copy` or `grad_x_sums`, or leaves out `stats`.
+    """
+
+    request: Request
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        out: Tensor | None,
+        total: Tensor | None,
+        stats: Tensor | None,
+        copy: Tensor | None,
+    ) -> None:
+        """`stats` is fp32 [rows, 2]: the mean and 1/√(variance + eps).
+
+        `total` takes the sum, and it is then the rounded sum that is normalised, since that is all
+        the backward pass gets. Without `out` and `stats`, it is the only result. `copy` takes the
+        output again, in the dtype of the product that reads it next.
+        """
+        raise NotImplementedError
+
+    def backward(
+        self,
+        x: Tensor | None,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        seed: Tensor | None,
+        stats: Tensor | None,
+        summed: bool,
+        grad_out: Tensor | None,
+        grad_total: Tensor | None,
+        grad_x: Tensor | None,
+        grad_residual: Tensor | None,
+        grad_weight: Tensor | None,
+        grad_bias: Tensor | None,
+        grad_x_sums: Tensor | None,
+    ) -> None:
+        """The last five are results, or None if not wanted.
+
+        If `summed`, `x` is the `total` that the forward pass wrote and `residual` is None; dropout
+        then applies to `grad_x` alone. Without `stats`, the only input is `grad_total`.
+        `grad_x_sums` takes the column sums of `grad_x`, for the bias of the product that made `x`.
+        """
+        raise NotImplementedError
+
+
+def formula(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The output and the sum."""
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    total = dropout(widen(x), dropout_p)
+    if residual is not None:
+        total = total + residual
+    weight, bias = (None if t is None else t.to(total.dtype) for t in (weight, bias))
+    return F.layer_norm(total, x.shape[-1:], weight, bias, eps).to(dtype), total.to(dtype)
+
+
+def trial(t: Trial) -> None:
+    in_block = "block" in t.kind.features
+    request = Request(t.kind.device, t.kind.dtype, t.width, t.dropout_p, 1e-5, in_block)
+    plan: Plan = t.backend.plan(request)
+    x, residual, grad_out = (t.noise(t.rows, t.width) for _ in range(3))
+    weight, bias = t.noise(t.width), t.noise(t.width)
+    copy = unfilled(x) if in_block else None
+    if in_block:  # as under autocast
+        residual, weight, bias, grad_out = (v.float() for v in (residual, weight, bias, grad_out))
+    out, revealed = unfilled(residual), unfilled(residual)
+    stats = x.new_empty((t.rows, 2), dtype=torch.float32)
+    probe = torch.ones_like(x), torch.zeros_like(residual), weight, bias, t.seed
+    plan.forward(*probe, out, revealed, stats, copy)
+    plan.forward(x, residual, weight, bias, t.seed, out, None, stats, copy)
+    dx, dr, dw, db = map(unfilled, (x, residual, weight, bias))
+    sums = unfilled(bias) if in_block else None
+    plan.backward(x, residual, weight, t.seed, stats, False, grad_out, None, dx, dr, dw, db, sums)
+
+    leaves = [exact(v) for v in (x, residual, weight, bias, torch.zeros_like(bias))]
+    x, residual, weight, bias, shift = leaves
+    dropped = (x + shift) * t.dropout_factors(revealed)
+    expected, _ = formula(dropped, residual, weight, bias, 0.0, request.eps)
+    t.compare("the output", out, expected)
+    if copy is not None:
+        t.compare("the output's copy", copy, expected)
+    t.compare_gradients(expected, grad_out, leaves, x=dx, residual=dr, weight=dw, bias=db, row=sums)
