@@ -31,7 +31,7 @@ _plans: Cache[Any] = Cache()
 def get(name: str, request: Request) -> Any:
     """The plan of the kernel back end that `choice.select` named."""
     backend = choice.kernels(name)
-    key = (backend, backend.settings(request.device), type(request), request)
+    key: Any = (backend, backend.settings(request.device), type(request), request)
     return _plans.get(key) or _plans.keep(key, backend.plan(request))
 
 

@@ -1,23 +1,19 @@
 """Attention handed to torch's own fused kernels."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options
+from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options, Request
 
 
-def can_express(inputs: Inputs, options: Options, dtype: torch.dtype) -> bool:
+def can_express(request: Request, is_square: bool, bias: Tensor | None) -> bool:
     """Whether torch takes the call as it stands, with no mask built for it."""
-    mask, bias = inputs.mask, inputs.bias
-    if inputs.cu_seqlens_q is not None or inputs.alibi_slopes is not None:
-        return False
+    options, terms = request.options, tuple(t for t in request.given if t != "bias_grad")
     if options.softcap or options.window_left != UNBOUNDED:
         return False
     if options.window_right != UNBOUNDED:
-        aligned = options.top_left or inputs.query.shape[2] == inputs.key.shape[2]
-        return bool(options.window_right == 0 and mask is None and bias is None and aligned)
-    return bias is None or (mask is None and bias.dtype == dtype)
+        return bool(options.window_right == 0 and not terms and (options.top_left or is_square))
+    return terms in ((), ("mask",), ("bias",)) and (bias is None or bias.dtype == request.dtype)
 
 
 def attention(inputs: Inputs, options: Options) -> Tensor:

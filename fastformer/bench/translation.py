@@ -17,10 +17,10 @@ from fastformer.bench.lengths import Batch, Pair, typical_pairs
 from fastformer.bench.steps import IGNORED, STOCK, Inputs, TrainingStep
 from fastformer.bench.stock_transformer import StockDecoder, StockTransformer, counterparts
 from fastformer.bench.workload import OURS, Contender, Verdict, Workload
+from fastformer.blocks.layout import Layout
 from fastformer.models import Transformer, TransformerConfig
 from fastformer.models.transformer.cache import CachedDecoder
 from fastformer.models.transformer.generation import Decoder, SearchLimits, beam_search
-from fastformer.nn.packing import Packing
 
 UNCACHED = "stock-uncached"
 VOCABULARY = 10_000  # the joint BPE under which `pairs` are counted
@@ -164,7 +164,7 @@ class BeamSearch(_Translation):
         """Every logit on the path of our search, against stock's for the same prefix in fp32."""
         ids, mask = (tensor[:_CHECKED_SENTENCES].to(device) for tensor in self._tokens(0))
         ours, stock = (self.build(name, device).eval() for name in (OURS, UNCACHED))
-        source = Packing.of(mask)
+        source = Layout.packed(mask)
         with steps.precision(device, self.dtype):
             generated = self._generate(ours, ids, mask)
             path = _Recording(CachedDecoder(ours, ours._encode(ids, source), source))

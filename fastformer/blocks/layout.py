@@ -1,5 +1,6 @@
 """How a batch's tokens lie in memory, and which of them may attend to which."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -129,3 +130,15 @@ class Layout(NamedTuple):
         if self.cu_seqlens is not None:
             tokens = self.unpack(tokens.flatten(0, -3))
         return tokens.permute((1, 2, 0, 3) if self.time_major else (0, 2, 1, 3))
+
+
+class Cross(NamedTuple):
+    """Travels in the place of cross-attention's mask."""
+
+    queries: Layout
+    keys: Layout
+
+
+def warn_not_packed(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"skip_padding has no effect on this call: {reason}", stacklevel=2)

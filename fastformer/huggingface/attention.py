@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.blocks.layout import Layout
+from fastformer.blocks.layout import Cross, Layout
 from fastformer.huggingface.flattening import same_example
-from fastformer.huggingface.masks import Cross, describe, flattened
+from fastformer.huggingface.masks import describe, flattened
 from fastformer.huggingface.recording import wants_weights
 from fastformer.huggingface.support import NAME, branches_on_sdpa
 

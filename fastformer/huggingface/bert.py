@@ -1,34 +1,36 @@
-"""Fused parts for the layers of BERT, RoBERTa, XLM-R and DistilBERT.
+"""BERT, RoBERTa, XLM-R and DistilBERT on the block.
 
-Each class goes in front of a stock class and works on its submodules. The layer and its attention
-are still called as modules, so transformers' hooks record hidden states and weights as before.
+Each class goes in front of a stock class. A layer runs as a block unless something has to see the
+modules within it. It then runs its stock `forward`, in which the smaller parts are still fused.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import activations
+from transformers import activations as stock_activations
 
+from fastformer.backends import activations
+from fastformer.blocks import leaves
+from fastformer.blocks.bert import bert_block
+from fastformer.blocks.composed import Context
+from fastformer.blocks.layout import Layout, warn_not_packed
+from fastformer.blocks.run import run
+from fastformer.blocks.spec import Attention as AttentionSpec
+from fastformer.blocks.spec import Block, FeedForward, Rate, Step
 from fastformer.huggingface.attention import attention_forward
-from fastformer.huggingface.masks import padding_of
-from fastformer.huggingface.recording import recorded_outputs, wants_weights
+from fastformer.huggingface.internals import attention_implementation, recorded_outputs
+from fastformer.huggingface.masks import layout_of, padding_of
+from fastformer.huggingface.recording import is_unobserved
 from fastformer.huggingface.support import NAME
-from fastformer.nn import fusion
-from fastformer.nn.packing import Packing, warn_not_packed
 
-_ACTIVATIONS: dict[type, str] = {
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-    activations.FastGELUActivation: "gelu_tanh",
-    activations.SiLUActivation: "silu",
+activations.NAMES |= {
+    stock_activations.GELUActivation: "gelu",
+    stock_activations.GELUTanh: "gelu_tanh",
+    stock_activations.NewGELUActivation: "gelu_tanh",
+    stock_activations.FastGELUActivation: "gelu_tanh",
+    stock_activations.SiLUActivation: "silu",
 }
-
-
-def _activation_name(activation: Any) -> str | None:
-    if fusion.is_plain(activation, *_ACTIVATIONS):
-        return _ACTIVATIONS[type(activation)]
-    return fusion.activation_name(activation)
+_STOCK_ONLY = ("cache", "past_key_values", "encoder_hidden_states", "output_attentions")
 
 
 class Part(nn.Module):
@@ -39,113 +41,142 @@ class Part(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
 
-class SelfAttention(Part):
+class WholeLayer(Part):
+    block: ClassVar[Block]
+    # The modules that the block does not call, by their paths: the attention module first.
+    bypassed: ClassVar[tuple[tuple[str, ...], ...]]
+
     def forward(
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        cached = any(c is not None for c in (*args, *map(kwargs.get, ("cache", "past_key_values"))))
-        packed = isinstance(attention_mask, Packing)
-        if not packed and (cached or self.config._attn_implementation != NAME):
+    ) -> Any:
+        layout = self._layout(hidden_states, attention_mask, args, kwargs)
+        if layout is None:
             return super().forward(hidden_states, attention_mask, *args, **kwargs)
+        return run(self.block, self, hidden_states, Context(layout))
 
-        projected = fusion.project_each(hidden_states, *self._projections())
-        query, key, value = (t.unflatten(-1, (-1, self.attention_head_size)) for t in projected)
-        rate = self.dropout.p if self.training else 0.0
-        if packed:
-            out, weights = attention_mask.attend(
-                query,
-                key,
-                value,
-                return_weights=wants_weights(self, kwargs),
-                dropout_p=rate,
-                scale=self.scaling,
-            )
-        else:
-            query, key, value = (t.transpose(1, 2) for t in (query, key, value))
-            out, weights = attention_forward(
-                self, query, key, value, attention_mask, rate, self.scaling, **kwargs
-            )
-        return self._finish(out.flatten(-2)), weights
-
-    def _projections(self) -> tuple[nn.Module, ...]:
-        return self.query, self.key, self.value
-
-    def _finish(self, merged_heads: Tensor) -> Tensor:
-        return merged_heads
-
-
-class DistilSelfAttention(SelfAttention):
-    def _projections(self) -> tuple[nn.Module, ...]:
-        return self.q_lin, self.k_lin, self.v_lin
-
-    def _finish(self, merged_heads: Tensor) -> Tensor:
-        return fusion.project(merged_heads, self.out_lin)
+    def _layout(self, x: Tensor, mask: Any, args: Any, kwargs: dict[str, Any]) -> Layout | None:
+        """None if only the stock `forward` serves this call."""
+        for argument in (*args, *map(kwargs.get, _STOCK_ONLY)):
+            if argument is not None and argument is not False:
+                return None
+        modules: list[Any] = []
+        for path in self.bypassed:
+            module: Any = self
+            for name in path:
+                module = module._modules[name]
+            if not isinstance(module, Part):
+                return None
+            modules.append(module)
+        attention = modules[0]
+        if not is_unobserved(modules, kwargs):
+            return None
+        if isinstance(mask, Layout):
+            return mask
+        config = attention.config
+        if attention_implementation(config) != NAME or config.chunk_size_feed_forward:
+            return None
+        return layout_of(mask, x, attention.is_causal, kwargs)
 
 
-class Output(Part):
-    """The projection, dropout, residual and norm that close attention and the feed-forward net."""
-
-    def forward(self, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
-        projected = fusion.project(hidden_states, self.dense)
-        return fusion.add_and_normalize(projected, self.dropout, input_tensor, self.LayerNorm)
-
-
-class Intermediate(Part):
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.intermediate_act_fn(fusion.project(hidden_states, self.dense))
-
-
-class Layer(Part):
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        if not isinstance(attention_mask, Packing):
-            return super().forward(hidden_states, attention_mask, *args, **kwargs)
-        # The stock method may split the sequence axis into chunks, and packed tokens have none.
-        return self.feed_forward_chunk(self.attention(hidden_states, attention_mask, **kwargs)[0])
+class Layer(WholeLayer):
+    block = bert_block(
+        "attention.self.attention_head_size",
+        Rate("attention.self.dropout.p", "attention.self"),
+        "attention.self.scaling",
+    )
+    bypassed = (
+        ("attention", "self"),
+        ("attention",),
+        ("attention", "output"),
+        ("intermediate",),
+        ("output",),
+    )
 
     def feed_forward_chunk(self, attention_output: Tensor) -> Tensor:
         x, first, second = attention_output, self.intermediate, self.output
         if not (_can_bypass(first, Intermediate) and _can_bypass(second, Output)):
             return second(first(x), x)
-        out = fusion.expand_and_contract(
-            x, first.dense, first.intermediate_act_fn, None, second.dense, _activation_name
+        out = leaves.expand_and_contract(
+            x, first.dense, first.intermediate_act_fn, None, second.dense
         )
-        return fusion.add_and_normalize(out, second.dropout, x, second.LayerNorm)
+        return leaves.add_and_normalize(out, second.dropout, x, second.LayerNorm)
 
-    def takes_packed_tokens(self) -> bool:
-        attention = self.attention
-        return isinstance(attention, Attention) and isinstance(attention.self, SelfAttention)
+
+class DistilLayer(WholeLayer):
+    block = Block(
+        (
+            Step(
+                AttentionSpec(
+                    ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+                    "attention.out_lin",
+                    "attention.attention_head_size",
+                    Rate("attention.dropout.p", "attention"),
+                    "attention.scaling",
+                ),
+                post="sa_layer_norm",
+            ),
+            Step(
+                FeedForward("ffn.lin1", "ffn.activation", "ffn.lin2"),
+                post="output_layer_norm",
+                dropout="ffn.dropout",
+            ),
+        )
+    )
+    bypassed = (("attention",), ("ffn",))
 
 
 class Attention(Part):
     """Marks a stock holder of `self` and `output`, which hands its mask on unread."""
 
 
+class SelfAttention(Part):
+    """Takes packed tokens also where the model has kept eager attention."""
+
+    projections = ("query", "key", "value")
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not isinstance(attention_mask, Layout):
+            return super().forward(hidden_states, attention_mask, *args, **kwargs)
+        projected = leaves.project_each(
+            hidden_states, *[getattr(self, n) for n in self.projections]
+        )
+        query, key, value = (
+            t.unflatten(-1, (-1, self.attention_head_size)).transpose(1, 2) for t in projected
+        )
+        options = attention_mask, self.dropout.p, self.scaling
+        out, weights = attention_forward(self, query, key, value, *options, **kwargs)
+        return self._finish(out.flatten(-2)), weights
+
+    def _finish(self, merged_heads: Tensor) -> Tensor:
+        return merged_heads
+
+
+class DistilSelfAttention(SelfAttention):
+    projections = ("q_lin", "k_lin", "v_lin")
+
+    def _finish(self, merged_heads: Tensor) -> Tensor:
+        return leaves.project(merged_heads, self.out_lin)
+
+
+class Output(Part):
+    """The projection, dropout, residual and norm that close attention and the feed-forward net."""
+
+    def forward(self, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+        projected = leaves.project(hidden_states, self.dense)
+        return leaves.add_and_normalize(projected, self.dropout, input_tensor, self.LayerNorm)
+
+
+class Intermediate(Part):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.intermediate_act_fn(leaves.project(hidden_states, self.dense))
+
+
 class DistilFeedForward(Part):
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if input.dim() == 3 else self.ff_chunk(input)
-
     def ff_chunk(self, input: Tensor) -> Tensor:
-        return self.dropout(self.before_dropout(input))
-
-    def before_dropout(self, x: Tensor) -> Tensor:
-        parts = self.lin1, self.activation, None, self.lin2
-        return fusion.expand_and_contract(x, *parts, _activation_name)
-
-
-class DistilLayer(Part):
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Tensor:
-        attended = self.attention(hidden_states, attention_mask=attention_mask, **kwargs)[0]
-        x = fusion.add_and_normalize(attended, None, hidden_states, self.sa_layer_norm)
-        if _can_bypass(self.ffn, DistilFeedForward) and not self.ffn.chunk_size_feed_forward:
-            out, dropout = self.ffn.before_dropout(x), self.ffn.dropout
-        else:
-            out, dropout = self.ffn(x), None
-        return fusion.add_and_normalize(out, dropout, x, self.output_layer_norm)
-
-    def takes_packed_tokens(self) -> bool:
-        return isinstance(self.attention, SelfAttention)
+        out = leaves.expand_and_contract(input, self.lin1, self.activation, None, self.lin2)
+        return leaves.add(out, self.dropout, None)
 
 
 class Encoder(Part):
@@ -160,27 +191,24 @@ class Encoder(Part):
 
         recorded = recorded_outputs().get("hidden_states", [])
         start = len(recorded)
-        outputs = super().forward(packing.pack(hidden_states), packing, *args, **kwargs)
-        outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state)
-        recorded[start:] = [None if h is None else packing.unpack(h) for h in recorded[start:]]
+        outputs = super().forward(packing.pack(hidden_states)[None], packing, *args, **kwargs)
+        outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state[0])
+        recorded[start:] = [None if h is None else packing.unpack(h[0]) for h in recorded[start:]]
         return outputs
 
-    def _packing(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Packing | None:
+    def _packing(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Layout | None:
         if attention_mask is None:
             return None
         if any(getattr(layer, "is_decoder", False) for layer in self.layer):
             warn_not_packed("the model is a decoder")
-        elif not all(
-            isinstance(layer, (Layer, DistilLayer)) and layer.takes_packed_tokens()
-            for layer in self.layer
-        ):
+        elif not all(isinstance(layer, WholeLayer) for layer in self.layer):
             warn_not_packed("a layer has its own forward")
         elif (found := padding_of(attention_mask)) is None or found[1]:
             warn_not_packed("attention_mask does more than remove padding")
         else:
-            return Packing.of(found[0].expand(hidden_states.shape[:2]))
+            return Layout.packed(found[0].expand(hidden_states.shape[:2]))
         return None
 
 
 def _can_bypass(module: nn.Module, part: type) -> bool:
-    return isinstance(module, part) and not fusion.is_intercepted(module)
+    return isinstance(module, part) and not leaves.is_intercepted(module)

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
+from fastformer.blocks.leaves import is_intercepted, is_plain, is_plain_linear
 from fastformer.huggingface.deferred_logits import DeferredLogits, Head
 from fastformer.huggingface.internals import has_own_loss_function
-from fastformer.nn.fusion import is_intercepted, is_plain, is_plain_linear
 
 # Only code from these is handed deferred logits. A custom autograd function would lose them.
 _KNOWN_CODE = ("transformers.", "torch.nn.", "fastformer.")

@@ -33,13 +33,6 @@ _METADATA = (
 )
 
 
-class Cross(NamedTuple):
-    """Stands for the mask of cross-attention where both sides are packed."""
-
-    queries: Layout
-    keys: Layout
-
-
 class _Demands(threading.local):
     """What the model call in progress on this thread needs from `create_mask`."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastformer.blocks import leaves
 from fastformer.huggingface.internals import recorded_outputs
 from fastformer.huggingface.support import calls_registered_attention
 from fastformer.nn.swapping import assign
@@ -48,6 +49,21 @@ def wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     if torch._C._current_graph_task_id() == -1:
         vars(module)["_fastformer_recording"] = recording
     return vars(module).get("_fastformer_recording", False)
+
+
+def is_unobserved(modules: list[nn.Module], kwargs: dict[str, Any]) -> bool:
+    """Whether nothing would notice if these were not called. The first is an attention module.
+
+    transformers leaves its own hooks in place after the first call that asks for any output.
+    """
+    for module in modules:
+        if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return False
+        if "forward" in module.__dict__ or (
+            module._forward_hooks and (_has_users_hook(module) or wants_weights(modules[0], kwargs))
+        ):
+            return False
+    return not any(leaves.GLOBAL_HOOKS)
 
 
 def _has_users_hook(module: nn.Module) -> bool:

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.nn import fusion
-from fastformer.nn.packing import Packing, attend
+from fastformer.blocks import leaves
+from fastformer.blocks.layout import Cross, Layout
 from fastformer.ops.arguments import check_shape, check_tensors
+from fastformer.ops.checking import watcher
+from fastformer.ops.linear import linear
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -30,33 +32,71 @@ class MultiheadAttention(nn.MultiheadAttention):
             options = need_weights, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, key_padding_mask, *options)
         self._check_inputs(query, key, value)
+        queries, keys = self.layouts(
+            query, key, key_padding_mask, attn_mask, is_causal, need_weights
+        )
+        unbatched = query.dim() == 2 and queries.cu_seqlens is None
+        query, key, value = (
+            (t[None] if unbatched else t).unflatten(-1, (self.num_heads, self.head_dim))
+            for t in self._project(query, key, value)
+        )
+        if self.adds_keys:
+            key, value = (
+                self._add_key(key, self.bias_k, keys),
+                self._add_key(value, self.bias_v, keys),
+            )
+        dropout_p = self.dropout * self.training
+        out, weights = queries.attend(query, key, value, keys, need_weights, dropout_p=dropout_p)
+        if weights is not None and average_attn_weights:
+            weights = weights.mean(1)
+        if unbatched:
+            out, weights = out[0], None if weights is None else weights[0]
+        return leaves.project(out.flatten(-2), self.out_proj), weights
+
+    def layouts(
+        self,
+        query: Tensor,
+        key: Tensor,
+        padding: Tensor | Layout | Cross | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+        need_weights: bool = False,
+    ) -> Cross:
+        """What a call's masks say. A stack that packs passes layouts in the place of `padding`."""
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint about attn_mask, so it needs attn_mask too")
-        # Where torch takes the hint on trust; elsewhere it obeys the mask.
-        trusted = is_causal and key_padding_mask is None and not need_weights
-        causal = trusted or (is_causal and is_causal_mask(attn_mask))
-        heads = [
-            t.unflatten(-1, (self.num_heads, self.head_dim))
-            for t in self._project(query, key, value)
-        ]
-        settings: dict[str, Any] = {
-            "return_weights": need_weights,
-            "dropout_p": self.dropout * self.training,
-        }
-
-        if isinstance(key_padding_mask, Packing):
-            batch, length = key_padding_mask.real.shape
-            mask, bias = _split(self._pair_mask(attn_mask, batch, length, length), heads[0].dtype)
-            masks: dict[str, Any] = {"causal": True} if causal else {"mask": mask, "bias": bias}
-            query, key, value = heads
-            out, weights = key_padding_mask.attend(query, key, value, **masks, **settings)
+        if isinstance(padding, Layout):
+            queries = keys = padding
+        elif isinstance(padding, Cross):
+            queries, keys = padding
         else:
-            out, weights = self._attend(
-                heads, key_padding_mask, attn_mask, causal, trusted, settings
+            queries, keys = self._padded(query), self._padded(key)
+            if padding is not None:
+                check_mask("key_padding_mask", padding)
+                shape = keys[:2] if key.dim() == 3 else (keys.length,)
+                check_shape("key_padding_mask", padding, shape, "an entry for each key")
+                keys = keys.restricted(allowing(padding.reshape(keys.batch, 1, 1, keys.length)))
+
+        added = (self.bias_k is not None) + self.add_zero_attn
+        # Where torch takes the hint on trust. Elsewhere it obeys the mask, which only a CPU can
+        # compare with the hint for free.
+        trusted = is_causal and padding is None and not need_weights
+        if attn_mask is not None:
+            pairs = self._pair_mask(attn_mask, queries.batch, queries.length, keys.length)
+            is_square = queries.length == keys.length and not (added or isinstance(padding, Cross))
+            if is_causal and is_square and (trusted or not pairs.is_cpu or is_causal_mask(pairs)):
+                keys = keys._replace(causal=True)
+            elif not trusted:
+                keys = keys.restricted(allowing(pairs))
+        if added:
+            mask = None if keys.mask is None else F.pad(keys.mask, (0, added), value=True)
+            bias = None if keys.bias is None else F.pad(keys.bias, (0, added))
+            keys = keys._replace(length=keys.length + added, mask=mask, bias=bias)
+        if trusted and not keys.causal:  # torch aligns causality top-left
+            keys = keys.restricted(
+                query.new_ones((queries.length, keys.length), dtype=torch.bool).tril()
             )
-        if weights is not None and average_attn_weights:
-            weights = weights.mean(-3)
-        return fusion.project(out.flatten(-2), self.out_proj), weights
+        return Cross(queries, keys)
 
     @property
     def adds_keys(self) -> bool:
@@ -80,7 +120,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """Inputs that are the same tensor share one product."""
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key and key is value:
-            return list(fusion.apply_weights(query, weight, bias).chunk(3, -1))
+            return list(linear(query, weight, bias).chunk(3, -1))
         width = self.embed_dim
         shared = weight is not None and key is value
         sizes = [width, 2 * width] if shared else [width] * 3
@@ -88,57 +128,19 @@ class MultiheadAttention(nn.MultiheadAttention):
         weights = separate if weight is None else weight.split(sizes)
         biases = [None] * len(sizes) if bias is None else bias.split(sizes)
         inputs = (query, key, value)[: len(sizes)]
-        products = [fusion.apply_weights(*a) for a in zip(inputs, weights, biases, strict=True)]
+        products = [linear(*a) for a in zip(inputs, weights, biases, strict=True)]
         return [products[0], *products[1].chunk(2, -1)] if shared else products
 
-    def _attend(
-        self,
-        heads: list[Tensor],
-        key_padding_mask: Tensor | None,
-        attn_mask: Tensor | None,
-        causal: bool,
-        trusted: bool,
-        settings: dict[str, Any],
-    ) -> tuple[Tensor, Tensor | None]:
-        """`heads` and the output are [..., H, D], with the leading axes of the inputs."""
-        batched = heads[0].dim() == 4
-        order = (0, 2, 1, 3) if self.batch_first or not batched else (1, 2, 0, 3)
-        query, key, value = ((t if batched else t[None]).permute(order) for t in heads)
-        batch, query_length, key_length = query.shape[0], query.shape[2], key.shape[2]
-
-        pairs = self._pair_mask(attn_mask, batch, query_length, key_length)
-        keys = None
-        if key_padding_mask is not None:
-            check_mask("key_padding_mask", key_padding_mask)
-            shape = (batch, key_length) if batched else (key_length,)
-            check_shape("key_padding_mask", key_padding_mask, shape, "an entry for each key")
-            keys = key_padding_mask.reshape(batch, 1, 1, key_length)
-        if self.adds_keys:
-            key, value = self._add_key(key, self.bias_k), self._add_key(value, self.bias_v)
-            added = (0, key.shape[2] - key_length)
-            pairs, keys = (None if m is None else F.pad(m, added) for m in (pairs, keys))
-        if causal and key.shape[2] == query_length and not self.adds_keys:
-            pairs = None
-        else:
-            if trusted:  # torch aligns causality top-left
-                pairs = query.new_ones((query_length, key.shape[2]), dtype=torch.bool).triu(1)
-            causal = False
-
-        (mask, bias), (key_mask, key_bias) = _split(pairs, query.dtype), _split(keys, query.dtype)
-        if key_mask is not None:
-            mask = key_mask if mask is None else mask & key_mask
-        if key_bias is not None:
-            bias = key_bias if bias is None else bias + key_bias
-        out, weights = attend(query, key, value, mask=mask, bias=bias, causal=causal, **settings)
-        if not batched:
-            return out[0].transpose(0, 1), None if weights is None else weights[0]
-        return out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)), weights
+    def _padded(self, tokens: Tensor) -> Layout:
+        if tokens.dim() == 2:
+            return Layout(1, tokens.shape[0])
+        if self.batch_first:
+            return Layout(tokens.shape[0], tokens.shape[1])
+        return Layout(tokens.shape[1], tokens.shape[0], time_major=True)
 
     def _pair_mask(
-        self, attn_mask: Tensor | None, batch: int, query_length: int, key_length: int
-    ) -> Tensor | None:
-        if attn_mask is None:
-            return None
+        self, attn_mask: Tensor, batch: int, query_length: int, key_length: int
+    ) -> Tensor:
         check_mask("attn_mask", attn_mask)
         if attn_mask.dim() != 3:
             check_shape("attn_mask", attn_mask, (query_length, key_length), "queries, keys")
@@ -147,11 +149,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         check_shape("attn_mask", attn_mask, shape, "batch × heads, queries, keys")
         return attn_mask.unflatten(0, (batch, self.num_heads))
 
-    def _add_key(self, rows: Tensor, learned: Tensor | None) -> Tensor:
-        if learned is not None:
-            learned = learned.to(rows.dtype).view(1, self.num_heads, 1, self.head_dim)
-            rows = torch.cat([rows, learned.expand(rows.shape[0], -1, -1, -1)], 2)
-        return F.pad(rows, (0, 0, 0, 1)) if self.add_zero_attn else rows
+    def _add_key(self, rows: Tensor, learned: Tensor | None, layout: Layout) -> Tensor:
+        axis = 0 if layout.time_major else 1
+        one = (*rows.shape[:axis], 1, *rows.shape[axis + 1 :])
+        added = [] if learned is None else [learned.to(rows.dtype).view(rows.shape[2:]).expand(one)]
+        return torch.cat([rows, *added, *[rows.new_zeros(one)] * self.add_zero_attn], axis)
 
 
 def check_mask(name: str, mask: Tensor) -> None:
@@ -160,22 +162,18 @@ def check_mask(name: str, mask: Tensor) -> None:
         raise TypeError(f"{name} must be boolean or floating-point, not {mask.dtype}")
 
 
+def allowing(mask: Tensor) -> Tensor:
+    """A module's mask, which blocks on True or is added, as a layout takes it."""
+    return ~mask if mask.dtype == torch.bool else mask
+
+
 def is_causal_mask(mask: Any) -> bool:
-    """False wherever looking would synchronise or break a trace: the mask itself then serves."""
-    if type(mask) is not Tensor or not mask.is_cpu or mask.dim() != 2 or mask.requires_grad:
+    """False wherever looking would break a trace or a capture: the mask itself then serves."""
+    if type(mask) is not Tensor or mask.dim() != 2 or mask.requires_grad or mask.is_meta:
         return False
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if watcher() == "transform" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    if torch._C._are_functorch_transforms_active():
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
     blocked = -math.inf if mask.is_floating_point() else True
     return torch.equal(mask, torch.full_like(mask, blocked).triu_(1))
-
-
-def _split(mask: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-    """A module's mask, which blocks on True or is added, as `attention`'s mask and bias."""
-    if mask is None:
-        return None, None
-    if mask.dtype == torch.bool:
-        return ~mask, None
-    return None, mask if mask.dtype == dtype else mask.float()

@@ -1,18 +1,42 @@
-"""Encoder and decoder layers whose residuals, norms and feed-forward nets are fused."""
+"""torch's encoder and decoder layers on the block."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from fastformer.nn import fusion
+from fastformer.blocks import composed
+from fastformer.blocks.composed import Context
+from fastformer.blocks.layout import Layout
+from fastformer.blocks.run import run
+from fastformer.blocks.spec import Attention, Block, FeedForward, Rate, Step, Weights
 from fastformer.nn.attention import MultiheadAttention
 from fastformer.nn.swapping import TORCH_BLOCKS
 from fastformer.ops.arguments import check_tensors
 
-# A function of the stream, the dropout on its result, and the norm that belongs to it.
-Block = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]
+_Masks = tuple[Any, Tensor | None, bool]  # the padding, the pair mask and the causal hint
+
+
+def _block(norm_first: bool, *attentions: str) -> Block:
+    bodies: list[Attention | FeedForward] = [
+        Attention(
+            (Weights(name, "in_proj_weight", "in_proj_bias"),),
+            f"{name}.out_proj",
+            f"{name}.head_dim",
+            Rate(f"{name}.dropout", name),
+            cross=name != "self_attn",
+        )
+        for name in attentions
+    ]
+    bodies.append(FeedForward("linear1", "activation", "linear2", "dropout"))
+    place = "pre" if norm_first else "post"
+    numbered = enumerate(bodies, 1)
+    return Block(tuple(Step(b, dropout=f"dropout{n}", **{place: f"norm{n}"}) for n, b in numbered))
+
+
+# Post-norm, and pre-norm.
+_ENCODER = tuple(_block(first, "self_attn") for first in (False, True))
+_DECODER = tuple(_block(first, "self_attn", "multihead_attn") for first in (False, True))
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -33,13 +57,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         # A stock encoder passes nested tensors in inference.
         if getattr(src, "is_nested", False) or has_own_blocks(self, nn.TransformerEncoderLayer):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
-        check_tensors({"src": src}, {})
-        attend = _attention(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-        blocks: list[Block] = [
-            (attend, self.dropout1, self.norm1),
-            (_feed_forward(self), self.dropout2, self.norm2),
-        ]
-        return _run(src, blocks, self.norm_first)
+        masks = src_key_padding_mask, src_mask, is_causal
+        return _run(self, _ENCODER[bool(self.norm_first)], {"src": src}, masks)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -64,52 +83,46 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         if has_own_blocks(self, nn.TransformerDecoderLayer):
             masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
             return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
-        check_tensors({"tgt": tgt, "memory": memory}, {})
-        attend = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        recall = _attention(
-            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
-        )
-        blocks: list[Block] = [
-            (attend, self.dropout1, self.norm1),
-            (recall, self.dropout2, self.norm2),
-            (_feed_forward(self), self.dropout3, self.norm3),
-        ]
-        return _run(tgt, blocks, self.norm_first)
+        own = tgt_key_padding_mask, tgt_mask, tgt_is_causal
+        other = memory_key_padding_mask, memory_mask, memory_is_causal
+        block = _DECODER[bool(self.norm_first)]
+        return _run(self, block, {"tgt": tgt, "memory": memory}, own, other)
 
 
 def has_own_blocks(layer: nn.Module, stock: type) -> bool:
     """Whether it overrides one of the methods that torch's `forward` is made of."""
-    return any(
-        name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(stock, name, None)
-        for name in TORCH_BLOCKS
-    )
+    for name in TORCH_BLOCKS:
+        if name in layer.__dict__ or getattr(type(layer), name, None) is not getattr(
+            stock, name, None
+        ):
+            return True
+    return False
 
 
-def _attention(
-    module: nn.Module, memory: Tensor | None, mask: Tensor | None, padding: Any, is_causal: bool
-) -> Callable[[Tensor], Tensor]:
-    options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
-
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        return module(x, source, source, need_weights=False, **options)[0]
-
-    return attend
+def is_fused_attention(module: Any) -> bool:
+    """Whether it is our module, and attends to just the keys that it is given."""
+    return type(module).forward is MultiheadAttention.forward and not module.adds_keys
 
 
-def _feed_forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    parts = layer.linear1, layer.activation, layer.dropout, layer.linear2
-    return lambda x: fusion.expand_and_contract(x, *parts)
+def _run(layer: Any, block: Block, inputs: dict[str, Tensor], *masks: _Masks) -> Tensor:
+    """`inputs` are the tokens and any memory, and `masks` those of the attention to each."""
+    sources = list(inputs.values())
+    modules = [layer.self_attn, layer.multihead_attn] if len(masks) == 2 else [layer.self_attn]
+    x = sources[0]
 
+    def call(body: Attention, query: Tensor) -> Tensor:
+        source, (padding, mask, hint) = sources[-1] if body.cross else query, masks[body.cross]
+        options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": hint}
+        return modules[body.cross](query, source, source, need_weights=False, **options)[0]
 
-def _run(x: Tensor, blocks: list[Block], norm_first: bool) -> Tensor:
-    if not norm_first:
-        for function, dropout, norm in blocks:
-            x = fusion.add_and_normalize(function(x), dropout, x, norm)
-        return x
-    # Each block's residual is fused with the norm of the next.
-    functions, dropouts, norms = zip(*blocks, strict=True)
-    normalized = norms[0](x)
-    for function, dropout, norm in zip(functions[:-1], dropouts[:-1], norms[1:], strict=True):
-        normalized, x = fusion.add_and_normalize(function(normalized), dropout, x, norm, True)
-    return fusion.add(functions[-1](normalized), dropouts[-1], x)
+    layouts = []
+    for module, source, own in zip(modules, sources, masks, strict=True):
+        is_usual = isinstance(source, Tensor) and source.dim() == x.dim() in (2, 3)
+        if not (
+            is_usual and is_fused_attention(module) and module.batch_first == modules[0].batch_first
+        ):
+            check_tensors(inputs, {})
+            return composed.run(block, layer, x, None, Context(Layout(0, 0), call_attention=call))
+        layouts.append(module.layouts(x, source, *own).keys)
+    memory, keys = (sources[1], layouts[1]) if len(masks) == 2 else (None, None)
+    return run(block, layer, x, Context(layouts[0], memory, keys, call_attention=call))

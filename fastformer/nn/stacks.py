@@ -1,18 +1,25 @@
 """Stacks of fused layers, and the encoder-decoder made of two of them."""
 
 import functools
-import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fastformer.blocks.layout import Cross, Layout, warn_not_packed
 from fastformer.nn.attention import MultiheadAttention, check_mask, is_causal_mask
-from fastformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer, has_own_blocks
-from fastformer.nn.packing import Packing, warn_not_packed
+from fastformer.nn.layers import (
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+    has_own_blocks,
+    is_fused_attention,
+)
 from fastformer.nn.swapping import fuse
 from fastformer.ops.arguments import check_shape, check_tensors
+
+# The mildest additive value in use for "masked". Its weight underflows to zero even in float64.
+_MASKED = -1e4
 
 
 class TransformerEncoder(nn.TransformerEncoder):
@@ -45,56 +52,21 @@ class TransformerEncoder(nn.TransformerEncoder):
                 warn_not_packed("a layer has its own forward")
             return super().forward(src, mask, src_key_padding_mask, is_causal)
 
-        padding: Any = src_key_padding_mask
         is_causal = is_causal_mask(mask) if is_causal is None else is_causal
-        packing = self._packing(src, padding) if may_pack else None
-        x = src
-        if packing is not None:
-            x, padding = packing.pack(self._batch_first(src)), packing
+        x, padding = src, src_key_padding_mask
+        packer = _Packer.of(self.layers, "self_attn") if may_pack else None
+        if packer is not None:
+            x, padding = packer.pack("src", src, padding)
         for layer in self.layers:
             x = layer(x, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
-        if packing is None:
-            return x if self.norm is None else self.norm(x)
-        x = packing.unpack(x if self.norm is None else self.norm(x))
-        return x[0] if src.dim() == 2 else self._batch_first(x).contiguous()
-
-    def _attention_modules(self) -> list[Any]:
-        """Seen through peft's wrapper, which hands every argument on."""
-        return [getattr(layer.self_attn, "base_layer", layer.self_attn) for layer in self.layers]
-
-    def _batch_first(self, x: Tensor) -> Tensor:
-        if x.dim() == 2:
-            return x[None]
-        return x if self._attention_modules()[0].batch_first else x.transpose(0, 1)
-
-    def _packing(self, src: Tensor, padding: Tensor) -> Packing | None:
-        modules = self._attention_modules()
-        if not modules or not all(
-            type(module).forward is MultiheadAttention.forward and not module.adds_keys
-            for module in modules
-        ):
-            warn_not_packed("a layer has its own attention")
-            return None
-        check_tensors({"src": src, "src_key_padding_mask": padding}, {})
-        check_mask("src_key_padding_mask", padding)
-        if src.dim() not in (2, 3):
-            raise ValueError(f"src must have 2 or 3 axes, not shape {list(src.shape)}")
-        slots = self._batch_first(src).shape[:2]
-        shape = slots if src.dim() == 3 else slots[1:]
-        check_shape("src_key_padding_mask", padding, shape, "an entry for each token of src")
-        padding = padding.reshape(slots)
-        if padding.dtype == torch.bool:
-            return Packing.of(~padding)
-        # Finite entries weigh real tokens. Only on the CPU is it free to learn that all are zero.
-        real = padding != -math.inf
-        can_look = padding.is_cpu and not (padding.requires_grad or torch.compiler.is_compiling())
-        if can_look and not padding[real].any():
-            return Packing.of(real)
-        return Packing.of(real, padding[:, None, None].float())
+        x = x if self.norm is None else self.norm(x)
+        return x if packer is None else packer.unpack(x, padding, src)
 
 
 class TransformerDecoder(nn.TransformerDecoder):
     """torch's module of this name, fused."""
+
+    skip_padding = False
 
     @functools.wraps(nn.TransformerDecoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -112,13 +84,76 @@ class TransformerDecoder(nn.TransformerDecoder):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        # Left at None, torch would read the mask on any device, and so synchronise.
-        if tgt_is_causal is None and _all_fused(
-            self.layers, TransformerDecoderLayer, nn.TransformerDecoderLayer
-        ):
-            tgt_is_causal = is_causal_mask(tgt_mask)
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
+        may_pack = self.skip_padding and tgt_key_padding_mask is not None
+        packer = None
+        if _all_fused(self.layers, TransformerDecoderLayer, nn.TransformerDecoderLayer):
+            tgt_is_causal = is_causal_mask(tgt_mask) if tgt_is_causal is None else tgt_is_causal
+            packer = _Packer.of(self.layers, "self_attn", "multihead_attn") if may_pack else None
+        elif may_pack:
+            warn_not_packed("a layer has its own forward")
+        if packer is None:
+            masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+            return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
+
+        x, queries = packer.pack("tgt", tgt, tgt_key_padding_mask)
+        memory, keys = packer.pack("memory", memory, memory_key_padding_mask)
+        if keys.batch != queries.batch:
+            raise ValueError(f"memory has batch size {keys.batch}, but tgt has {queries.batch}")
+        for layer in self.layers:
+            x = layer(
+                x,
+                memory,
+                tgt_mask=tgt_mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=queries,
+                memory_key_padding_mask=Cross(queries, keys),
+                tgt_is_causal=tgt_is_causal,
+                memory_is_causal=memory_is_causal,
+            )
+        return packer.unpack(x if self.norm is None else self.norm(x), queries, tgt)
+
+
+class _Packer(NamedTuple):
+    """Takes a stack's inputs to [tokens, width], and its output back."""
+
+    batch_first: bool
+
+    @staticmethod
+    def of(layers: nn.ModuleList, *attentions: str) -> "_Packer | None":
+        modules = [getattr(layer, name) for layer in layers for name in attentions]
+        modules = [getattr(m, "base_layer", m) for m in modules]  # peft hands every argument on
+        if not modules or not all(map(is_fused_attention, modules)):
+            warn_not_packed("a layer has its own attention")
+            return None
+        return _Packer(modules[0].batch_first)
+
+    def pack(self, name: str, x: Tensor, padding: Tensor | None) -> tuple[Tensor, Any]:
+        mask_name = f"{name}_key_padding_mask"
+        check_tensors({name: x}, {mask_name: padding})
+        if x.dim() not in (2, 3):
+            raise ValueError(f"{name} must have 2 or 3 axes, not shape {list(x.shape)}")
+        padded = self._by_batch(x)
+        slots = padded.shape[:2]
+        if padding is None:
+            return padded.flatten(0, 1), Layout.full(slots[0], slots[1], x.device)
+        check_mask(mask_name, padding)
+        shape = slots if x.dim() == 3 else slots[1:]
+        check_shape(mask_name, padding, shape, f"an entry for each token of {name}")
+        padding = padding.reshape(slots)
+        real = ~padding if padding.dtype == torch.bool else ~(padding <= _MASKED)
+        layout = Layout.packed(real)
+        if padding.dtype != torch.bool:  # other entries weigh real tokens, unless they are zero
+            can_look = not (padding.requires_grad or torch.compiler.is_compiling())
+            if not can_look or padding.where(real, 0).any():
+                layout = layout.restricted(padding[:, None, None].float())
+        return layout.pack(padded), layout
+
+    def unpack(self, x: Tensor, layout: Any, like: Tensor) -> Tensor:
+        x = layout.unpack(x)
+        return x[0] if like.dim() == 2 else self._by_batch(x).contiguous()
+
+    def _by_batch(self, x: Tensor) -> Tensor:
+        return x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
 
 
 class Transformer(nn.Transformer):

@@ -67,7 +67,7 @@ def _check_drop_in(
     options = Options(
         window_right=0 if arguments.flag("is_causal", is_causal) else UNBOUNDED,
         top_left=True,
-        scale=_scale(scale, query),
+        scale=_scale(scale, query.shape[-1]),
         dropout_p=arguments.probability("dropout_p", dropout_p),
     )
 
@@ -186,7 +186,8 @@ def _check_dense(
         _check_broadcasts("bias", bias, scores)
         _check_bias("bias", bias, dtype)
     example = query, key, value, mask, bias, alibi_slopes
-    settled = _options(query, alibi_slopes, *options)
+    _check_slopes(alibi_slopes, query)
+    settled = settle_options(query.shape[-1], *options)
     return _prepare(eager, "attention", dtype, _dense, example, settled, bool(return_weights))
 
 
@@ -262,7 +263,8 @@ def _check_packed(
         )
 
     example = query, key, value, alibi_slopes, cu_seqlens_q, cu_seqlens_k
-    settled = _options(query, alibi_slopes, *options)
+    _check_slopes(alibi_slopes, query)
+    settled = settle_options(query.shape[-1], *options)
     return _prepare(eager, "packed_attention", dtype, arrange, example, settled)
 
 
@@ -385,9 +387,9 @@ def _check_bias(name: str, bias: Tensor, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has dtype {bias.dtype}; to be added it must be {dtype} or fp32")
 
 
-def _scale(scale: float | None, query: Tensor) -> float:
+def _scale(scale: float | None, head_size: int) -> float:
     if scale is None:
-        return 1 / math.sqrt(max(1, query.shape[-1]))
+        return 1 / math.sqrt(max(1, head_size))
     return arguments.finite_number("scale", scale)
 
 
@@ -406,9 +408,15 @@ def _sides(window: Window | None) -> Window:
     return window
 
 
-def _options(
-    query: Tensor,
-    alibi_slopes: Tensor | None,
+def _check_slopes(slopes: Tensor | None, query: Tensor) -> None:
+    if slopes is not None:
+        if slopes.dtype not in (torch.float32, torch.promote_types(query.dtype, torch.float32)):
+            raise TypeError(f"alibi_slopes must be fp32, not {slopes.dtype}")
+        arguments.check_shape("alibi_slopes", slopes, query.shape[1:2], "one per query head")
+
+
+def settle_options(
+    head_size: int,
     causal: bool,
     left: int | None,
     right: int | None,
@@ -419,11 +427,6 @@ def _options(
     """Checks what `attention` and `packed_attention` have in common."""
     left = _window_side("window's left side (None for unbounded)", left)
     right = _window_side("window's right side (None for unbounded)", right)
-    if alibi_slopes is not None:
-        widened = torch.promote_types(query.dtype, torch.float32)
-        if alibi_slopes.dtype not in (torch.float32, widened):
-            raise TypeError(f"alibi_slopes must be fp32, not {alibi_slopes.dtype}")
-        arguments.check_shape("alibi_slopes", alibi_slopes, query.shape[1:2], "one per query head")
     if softcap is not None:
         softcap = arguments.finite_number("softcap", softcap)
         if softcap < _LEAST_SOFTCAP:
@@ -431,7 +434,7 @@ def _options(
     return Options(
         window_left=left,
         window_right=0 if arguments.flag("causal", causal) else right,
-        scale=_scale(scale, query),
+        scale=_scale(scale, head_size),
         softcap=softcap or 0.0,
         dropout_p=arguments.probability("dropout_p", dropout_p),
     )

@@ -49,14 +49,16 @@ def prepare(
         uncovered = "no kernel builds the matrix for return_weights"
     elif example.alibi_slopes is not None and _needs_grad(example.alibi_slopes):
         uncovered = _NO_SLOPE_GRADIENT
-    chosen = choice.select(request.kind(), uncovered, sdpa.can_express(example, options, dtype))
+    is_square = example.query.shape[2] == example.key.shape[2]
+    torch_can_run = sdpa.can_express(request, is_square, example.bias)
+    chosen = choice.select(request.kind(), uncovered, torch_can_run)
 
     if not chosen.is_kernel():
         plain = formula_with_weights if return_weights else formula
 
         def fall_back(inputs: Inputs) -> Any:
             choice.trace_fallback(caller, chosen)
-            check_offsets(inputs)
+            _check_all_offsets(inputs)
             return (sdpa.attention if chosen.backend == "sdpa" else plain)(inputs, options)
 
         return fall_back
@@ -86,23 +88,22 @@ def _needs_grad(tensor: Tensor) -> bool:
     )
 
 
-def check_offsets(inputs: Inputs) -> None:
+def _check_all_offsets(inputs: Inputs) -> None:
     """On the CPU alone, where reading the values costs no synchronisation."""
-    for name, offsets, rows in (
-        ("cu_seqlens_q", inputs.cu_seqlens_q, inputs.query),
-        ("cu_seqlens_k", inputs.cu_seqlens_k, inputs.key),
-    ):
-        if offsets is None or not offsets.is_cpu:
-            return
-        values = offsets.tolist()
-        if values[0] >= 0 and values[-1] <= rows.shape[0] and values == sorted(values):
-            continue
-        if values[0] < 0:
-            raise ValueError(f"{name} must not be negative, and starts at {values[0]}")
-        for before, after in pairwise(values):
-            if after < before:
-                raise ValueError(f"{name} must not fall, and goes from {before} to {after}")
-        raise ValueError(f"{name} ends at {values[-1]}, past the buffer's {len(rows)} rows")
+    if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None and inputs.query.is_cpu:
+        check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, inputs.query.shape[0])
+        check_offsets("cu_seqlens_k", inputs.cu_seqlens_k, inputs.key.shape[0])
+
+
+def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
+    values = offsets.tolist()
+    if values[0] < 0:
+        raise ValueError(f"{name} must not be negative, and starts at {values[0]}")
+    if values != sorted(values):
+        before, after = next(pair for pair in pairwise(values) if pair[1] < pair[0])
+        raise ValueError(f"{name} must not fall, and goes from {before} to {after}")
+    if values[-1] > rows:
+        raise ValueError(f"{name} ends at {values[-1]}, past the buffer's {rows} rows")
 
 
 def _request(*args: Any) -> Request:
@@ -115,8 +116,7 @@ def _allocate(*args: Any) -> Outputs:
 
 def _fill(outputs: Outputs, *args: Any) -> None:
     inputs, (caller, plan) = Inputs._make(args[:_INPUTS]), args[-2:]
-    if inputs.cu_seqlens_q is not None:
-        check_offsets(inputs)
+    _check_all_offsets(inputs)
     choice.trace_kernel(caller, plan.backend.name)
     plan.forward(inputs, *outputs)
 

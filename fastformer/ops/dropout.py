@@ -16,7 +16,9 @@ from fastformer.ops.operator import Operator, Outputs
 
 def add_dropout(x: Tensor, residual: Tensor | None, dropout_p: float) -> Tensor:
     """Whatever the kernel does not take as it stands is left to torch."""
-    if 0 < dropout_p <= 1 and _fits(x, x) and (residual is None or _fits(residual, x)):
+    # On a GPU, dropout alone is one launch of torch's, and two with our seed.
+    is_faster = x.is_cpu if residual is None else _fits(residual, x)
+    if 0 < dropout_p <= 1 and is_faster and _fits(x, x):
         chosen = choice.select(_request(x, None, None, dropout_p).kind())
         if chosen.is_kernel():
             return FORWARD(x, residual, draw_seed(dropout_p, x.device), dropout_p, chosen.backend)[

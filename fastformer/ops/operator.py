@@ -47,10 +47,7 @@ class Operator:
 
         def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if not backward:
-                raise RuntimeError(
-                    f"fastformer's {name} kernel has no derivative; for second derivatives, "
-                    'run the forward pass under use_backend("reference")'
-                )
+                raise no_derivative(f"{name} kernel")
             has_grad = grads[0] is not None or any(grad is not None for grad in grads)
             leading = backward(ctx, *grads) if has_grad else ()
             return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
@@ -131,6 +128,13 @@ class Operator:
         outputs = self._allocate(*args)
         self._fill(outputs, *args)
         return outputs
+
+
+def no_derivative(subject: str) -> RuntimeError:
+    return RuntimeError(
+        f"fastformer's {subject} has no derivative here; for second derivatives, "
+        'run the forward pass under use_backend("reference")'
+    )
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

@@ -198,7 +198,7 @@ def test_hooks_are_applied_and_see_packed_tokens(name):
     for model in (fused, stock):
         model.encoder.layer[0].get_submodule(name).register_forward_hook(hook)
     assert assert_twins(fused, stock, at_real_positions())["packed_attention"] == 2
-    assert rows == [(15,), (3, 7)]
+    assert rows == [(1, 15), (3, 7)]
 
 
 @pytest.mark.parametrize("order", ["accelerate first", "peft first"])

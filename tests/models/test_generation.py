@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastformer.blocks.layout import Layout
 from fastformer.models.transformer.cache import CachedDecoder
-from fastformer.nn.packing import Packing
 from tests.models.test_transformer import SOURCE, small
 
 
@@ -54,7 +54,7 @@ def test_neither_the_cache_nor_the_batch_changes_a_result(copier, beams):
 @torch.no_grad()
 def test_cached_logits_equal_the_training_path_as_the_cache_grows():
     model, target = small().eval(), torch.randint(1, 11, (3, 35))
-    source = Packing.of(SOURCE != 0)
+    source = Layout.packed(SOURCE != 0)
     decoder = CachedDecoder(model, model._encode(SOURCE, source), source)
     steps = [decoder.next_logits(target[:, : length + 1]) for length in range(35)]
     torch.testing.assert_close(torch.stack(steps, 1), model(SOURCE, SOURCE != 0, target).logits)

@@ -1,5 +1,6 @@
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -28,20 +29,24 @@ def transformer(library=nn, dropout=0.0, **options):
     return randomized(library.Transformer(WIDTH, 4, 2, 1, 48, dropout, **options))
 
 
-def translate(model):
+def translate(model, real_only=False):
     generator = torch.Generator().manual_seed(1)
     src, tgt = (torch.randn(3, length, WIDTH, generator=generator) for length in (7, 5))
     if not model.batch_first:
         src, tgt = src.transpose(0, 1), tgt.transpose(0, 1)
-    padding = ~real_tokens()
-    return model(
+    padding, real = ~real_tokens(), real_tokens(lengths=(2, 5, 4))
+    out = model(
         src,
         tgt,
         tgt_mask=FUTURE[:5, :5],
         src_key_padding_mask=padding,
-        tgt_key_padding_mask=~real_tokens(lengths=(2, 5, 4)),
+        tgt_key_padding_mask=~real,
         memory_key_padding_mask=padding,
     )
+    return out[real if model.batch_first else real.T] if real_only else out
+
+
+translate_real = partial(translate, real_only=True)
 
 
 @pytest.mark.parametrize("name", ff.nn.__all__)
@@ -74,7 +79,7 @@ def test_the_same_seed_builds_the_same_model(options, fused_nets, norm_first):
     counts = assert_twins(*models, translate)
     assert counts["attention"] == 4
     assert counts["feed_forward"] == fused_nets
-    assert counts["add_layer_norm"] == (4 if norm_first else 7)
+    assert counts["add_layer_norm"] == 7
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU()])
@@ -209,6 +214,36 @@ class TestSkipPadding:
         assert assert_twins(fused, stock, lambda m: encode(m)[real])[op] == 2
         assert not encode(fused)[~real].any()
 
+    @pytest.mark.parametrize("batch_first", [False, True])
+    @pytest.mark.parametrize("norm_first", [False, True])
+    def test_the_decoder_is_packed_too(self, batch_first, norm_first):
+        stock = transformer(batch_first=batch_first, norm_first=norm_first)
+        fused = accelerated(stock, skip_padding=True)
+        assert assert_twins(fused, stock, translate_real)["packed_attention"] == 4
+        out, real = translate(fused), real_tokens(lengths=(2, 5, 4))
+        assert not out[~real if batch_first else ~real.T].any()
+
+    @pytest.mark.parametrize("side", ["left", "holes"])
+    @pytest.mark.parametrize("memory_masks", ["none", "padding", "causal", "both"])
+    def test_the_decoders_masks_of_its_memory(self, side, memory_masks):
+        stock = transformer(batch_first=True).decoder
+        x, memory, real = torch.randn(3, 7, WIDTH), torch.randn(3, 7, WIDTH), real_tokens(side)
+        masks = {"tgt_mask": FUTURE, "tgt_key_padding_mask": ~real}
+        if memory_masks in ("padding", "both"):
+            masks["memory_key_padding_mask"] = ~real_tokens(lengths=(4, 7, 6))
+        if memory_masks in ("causal", "both"):
+            masks |= {"memory_mask": FUTURE, "memory_is_causal": True}
+        fused = accelerated(stock, skip_padding=True)
+        assert assert_twins(fused, stock, lambda m: m(x, memory, **masks)[real])["packed_attention"]
+
+    @pytest.mark.parametrize("value", [-1e4, -1e9, torch.finfo(torch.float32).min])
+    def test_padding_written_as_a_large_number(self, value):
+        stock, real = transformer(batch_first=True).encoder, real_tokens()
+        x, padding = torch.randn(3, 7, WIDTH), ~real * value
+        fused = accelerated(stock, skip_padding=True)
+        assert assert_twins(fused, stock, lambda m: m(x, None, padding)[real])["packed_attention"]
+        assert not fused(x, None, padding)[~real].any()
+
     def test_an_unbatched_sequence(self):
         stock = transformer().encoder
         real, x = real_tokens()[1], torch.randn(7, WIDTH)
@@ -254,17 +289,17 @@ class TestSkipPadding:
         stock = transformer()
         stock.encoder.layers[1] = Doubled(WIDTH, 4, 48, 0.0)
         with pytest.warns(UserWarning, match="skip_padding has no effect on this call"):
-            assert_twins(accelerated(stock, skip_padding=True), stock, translate)
+            assert_twins(accelerated(stock, skip_padding=True), stock, translate_real)
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
 def test_thirty_steps_side_by_side(skip_padding):
     def loss(model):
-        out = translate(model)
+        out = translate(model, real_only=skip_padding)
         return F.mse_loss(out, torch.randn(WIDTH).expand_as(out))
 
     counts = assert_train_alike(transformer(activation="gelu"), loss, skip_padding=skip_padding)
-    assert counts["packed_attention"] == (60 if skip_padding else 0)
+    assert counts["packed_attention"] == (120 if skip_padding else 0)
     assert counts["feed_forward"] == 90
 
 
@@ -273,7 +308,7 @@ def test_compiles_as_one_graph(skip_padding):
     stock = transformer()
     fused = accelerated(stock, skip_padding=skip_padding)
     fused.compile(fullgraph=True, backend="aot_eager")
-    assert_twins(fused, stock, translate)
+    assert_twins(fused, stock, partial(translate, real_only=skip_padding))
     with ff.trace() as calls:
         translate(fused)
     assert ops(calls)["feed_forward"] == 3

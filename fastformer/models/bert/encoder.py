@@ -9,30 +9,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.blocks import leaves
+from fastformer.blocks.bert import bert_block
+from fastformer.blocks.composed import Context
+from fastformer.blocks.layout import Layout
+from fastformer.blocks.run import run
 from fastformer.models.bert.config import ACTIVATIONS, BertConfig
-from fastformer.nn import fusion
-from fastformer.nn.packing import Packing
-from fastformer.ops.attention import packed_attention
+
+_WHOLE = bert_block("head_size", "attention.self.dropout")
+# Some tokens attend to all, which is cross-attention with the same weights.
+_SELECTED = bert_block("head_size", "attention.self.dropout", cross=True)
 
 
 class Selection(NamedTuple):
     """The packed tokens that a head reads. The last layer need compute no others."""
 
     rows: Tensor
-    cu_seqlens: Tensor
-    longest: int
+    layout: Layout
 
     @staticmethod
-    def of_first_tokens(packing: Packing) -> "Selection":
-        starts = packing.cu_seqlens
-        one_each = torch.arange(len(starts), dtype=starts.dtype, device=starts.device)
-        return Selection(starts[:-1].long(), one_each, 1)
+    def of_first_tokens(layout: Layout) -> "Selection":
+        rows = starts(layout)
+        one_each = torch.arange(layout.batch + 1, dtype=rows.dtype, device=rows.device)
+        return Selection(rows, Layout.flattened(one_each, 1))
 
     @staticmethod
-    def of(packing: Packing, wanted: Tensor) -> "Selection":
+    def of(layout: Layout, wanted: Tensor) -> "Selection":
         """`wanted` is boolean [tokens]."""
-        before = F.pad(wanted.cumsum(0, dtype=torch.int32), (1, 0))
-        return Selection(wanted.nonzero()[:, 0], before[packing.cu_seqlens], packing.real.shape[1])
+        before = F.pad(wanted.cumsum(0, dtype=torch.int32), (1, 0))[layout.cu_seqlens]
+        return Selection(wanted.nonzero()[:, 0], Layout.flattened(before, layout.length))
+
+
+def starts(layout: Layout) -> Tensor:
+    """The row of each sequence's first token."""
+    assert layout.cu_seqlens is not None
+    return layout.cu_seqlens[:-1]
 
 
 def group(**modules: nn.Module) -> Any:
@@ -52,18 +63,15 @@ def check_per_token(name: str, tensor: Tensor | None, input_ids: Tensor) -> None
         )
 
 
-def find_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Packing:
+def find_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Layout:
     if input_ids.dim() != 2 or input_ids.shape[1] == 0:
         raise ValueError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
     check_per_token("attention_mask", attention_mask, input_ids)
-    if attention_mask is None:  # needs no synchronisation, so a CUDA graph can hold it
-        (batch, length), device = input_ids.shape, input_ids.device
-        starts = torch.arange(batch + 1, dtype=torch.int32, device=device) * length
-        real = torch.ones_like(input_ids, dtype=torch.bool)
-        return Packing(real, torch.arange(batch * length, device=device), starts, None)
+    if attention_mask is None:
+        return Layout.full(input_ids.shape[0], input_ids.shape[1], input_ids.device)
     real = attention_mask != 0
     real[:, 0] |= ~real.any(1)  # the pooler reads a first token from every row
-    return Packing.of(real)
+    return Layout.packed(real)
 
 
 class Embeddings(nn.Module):
@@ -77,17 +85,17 @@ class Embeddings(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.limit = config.max_position_embeddings
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None, packing: Packing) -> Tensor:
+    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None, layout: Layout) -> Tensor:
         check_per_token("token_type_ids", token_type_ids, input_ids)
         length = input_ids.shape[1]
         if length > self.limit:
             raise ValueError(f"input_ids has {length} positions, and the model only {self.limit}")
-        ids = packing.pack(input_ids)
-        types = torch.zeros_like(ids) if token_type_ids is None else packing.pack(token_type_ids)
+        ids = layout.pack(input_ids)
+        types = torch.zeros_like(ids) if token_type_ids is None else layout.pack(token_type_ids)
         words = self.word_embeddings(ids) + self.token_type_embeddings(types)
-        positions = self.position_embeddings(packing.rows % length)
-        embedded = fusion.add_and_normalize(words, None, positions, self.LayerNorm)
-        return fusion.add(embedded, self.dropout, None)
+        positions = self.position_embeddings(layout.slots()[1] % length)
+        embedded = leaves.add_and_normalize(words, None, positions, self.LayerNorm)
+        return leaves.add(embedded, self.dropout, None)
 
 
 class Layer(nn.Module):
@@ -107,32 +115,9 @@ class Layer(nn.Module):
         self.output = output(wide)
         self.head_size = width // config.num_attention_heads
 
-    def forward(self, x: Tensor, packing: Packing, selection: Selection | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, selection: Selection | None = None) -> Tensor:
         """[tokens, width] to the same, or to the selected rows."""
-        heads, output = self.attention.self, self.attention.output
-        length = packing.real.shape[1]
         if selection is None:
-            query, key, value = fusion.project_each(x, heads.query, heads.key, heads.value)
-        else:
-            key, value = fusion.project_each(x, heads.key, heads.value)
-            x = x.index_select(0, selection.rows)
-            query = fusion.project(x, heads.query)
-        query, key, value = (t.unflatten(1, (-1, self.head_size)) for t in (query, key, value))
-        attended = packed_attention(
-            query,
-            key,
-            value,
-            (selection or packing).cu_seqlens,
-            packing.cu_seqlens,
-            max_seqlen_q=selection.longest if selection else length,
-            max_seqlen_k=length,
-            dropout_p=heads.dropout.p if heads.dropout.training else 0.0,
-        )
-        attended = fusion.project(attended.flatten(1), output.dense)
-        x = fusion.add_and_normalize(attended, output.dropout, x, output.LayerNorm)
-
-        wide, output = self.intermediate, self.output
-        fed = fusion.expand_and_contract(
-            x, wide.dense, wide.intermediate_act_fn, None, output.dense
-        )
-        return fusion.add_and_normalize(fed, output.dropout, x, output.LayerNorm)
+            return run(_WHOLE, self, x, Context(layout))
+        selected = x.index_select(0, selection.rows)
+        return run(_SELECTED, self, selected, Context(selection.layout, x, layout))

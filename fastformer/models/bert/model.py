@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.blocks import leaves
+from fastformer.blocks.layout import Layout
 from fastformer.models.bert import checkpoint
 from fastformer.models.bert.config import ACTIVATIONS, BertConfig
 from fastformer.models.bert.encoder import (
@@ -17,10 +19,9 @@ from fastformer.models.bert.encoder import (
     find_tokens,
     group,
     layer_norm,
+    starts,
 )
 from fastformer.models.output import Output
-from fastformer.nn import fusion
-from fastformer.nn.packing import Packing
 from fastformer.ops.cross_entropy import linear_cross_entropy
 
 IGNORED = -100  # a label that does not count
@@ -107,9 +108,9 @@ class BertModel(Pretrained):
         *,
         output_hidden_states: bool = False,
     ) -> BertOutput:
-        packing = find_tokens(input_ids, attention_mask)
-        x, states = self._encode(input_ids, token_type_ids, packing, None, output_hidden_states)
-        pooled = self._pool(x[packing.cu_seqlens[:-1]]) if self.pooler else None
+        layout = find_tokens(input_ids, attention_mask)
+        x, states = self._encode(input_ids, token_type_ids, layout, None, output_hidden_states)
+        pooled = self._pool(x[starts(layout)]) if self.pooler else None
         return BertOutput.of(
             last_hidden_state=states["last_hidden_state"],
             pooler_output=pooled,
@@ -120,30 +121,30 @@ class BertModel(Pretrained):
         self,
         input_ids: Tensor,
         token_type_ids: Tensor | None,
-        packing: Packing,
+        layout: Layout,
         selection: Selection | None,
         output_hidden_states: bool,
     ) -> tuple[Tensor, dict[str, Any]]:
         """The last layer's packed tokens, or those selected, and the padded states there are."""
         *layers, last = self.encoder.layer
-        x = self.embeddings(input_ids, token_type_ids, packing)
+        x = self.embeddings(input_ids, token_type_ids, layout)
         hidden_states = []
         for layer in layers:
-            hidden_states += [packing.unpack(x)] if output_hidden_states else []
-            x = layer(x, packing)
+            hidden_states += [layout.unpack(x)] if output_hidden_states else []
+            x = layer(x, layout)
         if selection and not output_hidden_states:
-            return last(x, packing, selection), {}
+            return last(x, layout, selection), {}
 
-        hidden_states += [packing.unpack(x)] if output_hidden_states else []
-        x = last(x, packing)
-        padded = packing.unpack(x)
+        hidden_states += [layout.unpack(x)] if output_hidden_states else []
+        x = last(x, layout)
+        padded = layout.unpack(x)
         every_layer = (*hidden_states, padded) if output_hidden_states else None
         states = {"last_hidden_state": padded, "hidden_states": every_layer}
         return x[selection.rows] if selection else x, states
 
     def _pool(self, first_tokens: Tensor) -> Tensor:
         assert self.pooler is not None
-        return fusion.project(first_tokens, self.pooler.dense).tanh()
+        return leaves.project(first_tokens, self.pooler.dense).tanh()
 
 
 class BertForPreTraining(Pretrained):
@@ -176,35 +177,35 @@ class BertForPreTraining(Pretrained):
         output_hidden_states: bool = False,
     ) -> BertOutput:
         """In training with `labels`, only labelled tokens reach the head, and give no logits."""
-        packing = find_tokens(input_ids, attention_mask)
+        layout = find_tokens(input_ids, attention_mask)
         check_per_token("labels", labels, input_ids)
-        targets = None if labels is None else packing.pack(labels)
-        selection, starts = None, packing.cu_seqlens[:-1]
+        targets = None if labels is None else layout.pack(labels)
+        selection, firsts = None, starts(layout)
         if targets is not None and self.training:
             selection = Selection.of(
-                packing, (targets != IGNORED).index_fill(0, starts.long(), True)
+                layout, (targets != IGNORED).index_fill(0, firsts.long(), True)
             )
-            targets, starts = targets[selection.rows], selection.cu_seqlens[:-1]
+            targets, firsts = targets[selection.rows], starts(selection.layout)
         x, states = self.bert._encode(
-            input_ids, token_type_ids, packing, selection, output_hidden_states
+            input_ids, token_type_ids, layout, selection, output_hidden_states
         )
-        order = self.cls.seq_relationship(self.bert._pool(x[starts]))
+        order = self.cls.seq_relationship(self.bert._pool(x[firsts]))
 
         transform, decoder = self.cls.predictions.transform, self.cls.predictions.decoder
-        x = transform.LayerNorm(transform.transform_act_fn(fusion.project(x, transform.dense)))
+        x = transform.LayerNorm(transform.transform_act_fn(leaves.project(x, transform.dense)))
         logits, losses = None, []
-        if targets is not None and selection and fusion.is_plain_linear(decoder):
+        if targets is not None and selection and leaves.is_plain_linear(decoder):
             losses.append(
                 linear_cross_entropy(x, decoder.weight, targets, linear_bias=decoder.bias)
             )
         else:
-            logits = fusion.project(x, decoder)
+            logits = leaves.project(x, decoder)
             losses += [] if targets is None else [F.cross_entropy(logits, targets)]
         if next_sentence_label is not None:
             losses.append(F.cross_entropy(order, next_sentence_label.flatten()))
         return BertOutput.of(
             loss=sum(losses) if losses else None,
-            prediction_logits=None if logits is None or selection else packing.unpack(logits),
+            prediction_logits=None if logits is None or selection else layout.unpack(logits),
             seq_relationship_logits=order,
             **states,
         )
@@ -236,10 +237,10 @@ class BertForSequenceClassification(Classifier):
         output_hidden_states: bool = False,
     ) -> BertOutput:
         """The last layer runs at [CLS] alone, unless `output_hidden_states` asks for all of it."""
-        packing = find_tokens(input_ids, attention_mask)
-        selection = Selection.of_first_tokens(packing)
+        layout = find_tokens(input_ids, attention_mask)
+        selection = Selection.of_first_tokens(layout)
         x, states = self.bert._encode(
-            input_ids, token_type_ids, packing, selection, output_hidden_states
+            input_ids, token_type_ids, layout, selection, output_hidden_states
         )
         logits = self.classifier(self.dropout(self.bert._pool(x)))
         loss = None if labels is None else self._loss(logits, labels)
@@ -269,11 +270,9 @@ class BertForTokenClassification(Classifier):
         labels: Tensor | None = None,
         output_hidden_states: bool = False,
     ) -> BertOutput:
-        packing = find_tokens(input_ids, attention_mask)
+        layout = find_tokens(input_ids, attention_mask)
         check_per_token("labels", labels, input_ids)
-        x, states = self.bert._encode(
-            input_ids, token_type_ids, packing, None, output_hidden_states
-        )
+        x, states = self.bert._encode(input_ids, token_type_ids, layout, None, output_hidden_states)
         logits = self.classifier(self.dropout(x))
-        loss = None if labels is None else F.cross_entropy(logits, packing.pack(labels))
-        return BertOutput.of(loss=loss, logits=packing.unpack(logits), **states)
+        loss = None if labels is None else F.cross_entropy(logits, layout.pack(labels))
+        return BertOutput.of(loss=loss, logits=layout.unpack(logits), **states)

@@ -1,51 +1,70 @@
 """The decoder one token at a time, as a search drives it."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fastformer.models.transformer.layers import Source, sinusoids
-from fastformer.nn.packing import Packing
+from fastformer.blocks.composed import Context
+from fastformer.blocks.layout import Layout
+from fastformer.models.transformer.config import TransformerConfig
+from fastformer.models.transformer.layers import Stack, sinusoids
 from fastformer.ops.attention import attention
-
-if TYPE_CHECKING:
-    from fastformer.models.transformer.model import Transformer
 
 _FIRST_CAPACITY = 16
 
 
-class CachedDecoder:
-    """Keeps each hypothesis's keys and values, and each sentence's once for all its beams."""
+class Model(Protocol):
+    """The parts of the encoder-decoder that decoding uses."""
 
-    def __init__(self, model: "Transformer", memory: Tensor, source: Packing) -> None:
+    config: TransformerConfig
+    decoder: Stack
+
+    def _embed(self, ids: Tensor, encoded_positions: Tensor) -> Tensor: ...
+
+    def _decode(self, ids: Tensor, target: Layout, memory: Tensor, source: Layout) -> Tensor: ...
+
+    def _logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class CachedDecoder:
+    def __init__(self, model: Model, memory: Tensor, source: Layout) -> None:
+        layers: Any = model.decoder.layers
         self.model = model
-        self.real = source.real
-        self.histories = [_History() for _ in model.decoder.layers]
-        self.memories = [  # key and value, [sentences, H, source length, D]
-            [source.unpack(packed).transpose(1, 2).contiguous() for packed in pair]
-            for pair in model._keys_and_values(memory)
-        ]
+        self.caches = [_Cache(source, *layer.keys_and_values(memory)) for layer in layers]
 
     def next_logits(self, prefixes: Tensor) -> Tensor:
         model = self.model
         position = prefixes.new_full((1,), prefixes.shape[1] - 1)
         embedded = model._embed(prefixes[:, -1], sinusoids(position, model.config.d_model))
-        sources = [Source(key, value, self._attend_to_source) for key, value in self.memories]
-        return model._logits(model.decoder(embedded, self.histories, sources))
+        return model._logits(
+            model.decoder(embedded, Context(Layout(len(prefixes), 1)), self.caches)
+        )
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        for history in self.histories:
-            history.select(hypotheses)
-        if sentences is not None:
-            self.real = self.real[sentences]
-            self.memories = [[tensor[sentences] for tensor in pair] for pair in self.memories]
+        for cache in self.caches:
+            cache.history.select(hypotheses)
+            if sentences is not None:
+                cache.memory = [tensor[sentences] for tensor in cache.memory]
 
-    def _attend_to_source(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+
+class _Cache:
+    """One layer's keys and values: each hypothesis's own, and each sentence's for all its beams."""
+
+    def __init__(self, source: Layout, key: Tensor, value: Tensor) -> None:
+        self.history = _History()
+        # Key and value, [sentences, H, source length, D], and their mask.
+        self.memory = [source.unpack(t).transpose(1, 2).contiguous() for t in (key, value)]
+        self.memory.append(source.slots()[0][:, None, None])
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.history(query, key, value)
+
+    def attend_to_memory(self, query: Tensor) -> Tensor:
         """A sentence's beams are the queries of one attention problem."""
+        key, value, mask = self.memory
         query = query.unflatten(0, (len(key), -1)).transpose(1, 2)
-        out = attention(query, key, value, mask=self.real[:, None, None])
-        return out.transpose(1, 2).flatten(0, 1)
+        return attention(query, key, value, mask=mask).transpose(1, 2).flatten(0, 1)
 
 
 class _History:
@@ -74,12 +93,12 @@ class _History:
 class UncachedDecoder:
     """Runs the training path over every whole prefix."""
 
-    def __init__(self, model: "Transformer", memory: Tensor, source: Packing) -> None:
-        self.model, self.memory, self.real = model, source.unpack(memory), source.real
+    def __init__(self, model: Model, memory: Tensor, source: Layout) -> None:
+        self.model, self.memory, self.real = model, source.unpack(memory), source.slots()[0]
 
     def next_logits(self, prefixes: Tensor) -> Tensor:
-        source = Packing.of(self.real)
-        target = Packing.of(torch.ones_like(prefixes, dtype=torch.bool))
+        source = Layout.packed(self.real)
+        target = Layout.full(prefixes.shape[0], prefixes.shape[1], prefixes.device)
         hidden = self.model._decode(prefixes, target, source.pack(self.memory), source)
         return self.model._logits(target.unpack(hidden)[:, -1])
 

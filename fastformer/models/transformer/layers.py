@@ -1,71 +1,39 @@
 """The encoder's and the decoder's layers, over tokens that are the rows of one matrix."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from fastformer.blocks import leaves
+from fastformer.blocks.composed import Cache, Context, project_memory
+from fastformer.blocks.run import run
+from fastformer.blocks.spec import Attention, Block, FeedForward, Step
 from fastformer.models.transformer.config import TransformerConfig
-from fastformer.nn import fusion
-from fastformer.nn.packing import Packing
-from fastformer.ops.attention import attention, packed_attention
 
-# Query, key and value to the output. Only this differs between training and cached decoding.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_SELF = Attention(("self_qkv",), "self_out", "head_size")
+_CROSS = Attention(("cross_query", "cross_key_value"), "cross_out", "head_size", cross=True)
+_NET = FeedForward("expand", torch.relu, "contract", "activation_dropout")
 
 
-class Source(NamedTuple):
-    """What one decoder layer sees of the encoder."""
+def _block(is_decoder: bool, norm_first: bool) -> Block:
+    bodies: tuple[Attention | FeedForward, ...] = (
+        (_SELF, _CROSS, _NET) if is_decoder else (_SELF, _NET)
+    )
+    norms = ("self_norm", *["cross_norm"] * is_decoder, "feed_forward_norm")
+    if not norm_first:
+        return Block(tuple(Step(b, None, n, "dropout") for b, n in zip(bodies, norms, strict=True)))
+    opened = zip(bodies, (None, *norms[:-1]), strict=True)
+    return Block(tuple(Step(body, norm, None, "dropout") for body, norm in opened), norms[-1])
 
-    key: Tensor
-    value: Tensor
-    attend: Attend
 
-
-@dataclass
-class PackedAttention:
-    """Attention over [tokens, H, D]. If `weights` is a list, each call adds its [B, H, Lq, Lk]."""
-
-    queries: Packing
-    keys: Packing
-    causal: bool = False
-    dropout_p: float = 0.0
-    weights: list[Tensor] | None = None
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries, keys = self.queries, self.keys
-        if self.weights is None:
-            return packed_attention(
-                query,
-                key,
-                value,
-                queries.cu_seqlens,
-                keys.cu_seqlens,
-                max_seqlen_q=queries.real.shape[1],
-                max_seqlen_k=keys.real.shape[1],
-                causal=self.causal,
-                dropout_p=self.dropout_p,
-            )
-        out, weights = attention(
-            queries.unpack(query).transpose(1, 2),
-            keys.unpack(key).transpose(1, 2),
-            keys.unpack(value).transpose(1, 2),
-            mask=queries.real[:, None, :, None] & keys.real[:, None, None],
-            causal=self.causal,
-            dropout_p=self.dropout_p,
-            return_weights=True,
-        )
-        self.weights.append(weights)
-        return queries.pack(out.transpose(1, 2))
+_BLOCKS = [[_block(is_decoder, first) for first in (False, True)] for is_decoder in (False, True)]
 
 
 class Layer(nn.Module):
-    """Sub-layers read `x` and add to `stream`; with post-norm the two are one tensor.
+    """Each norm stands after its sub-layer's sum, so that dropout, sum and norm are one op.
 
-    Each norm stands after its sub-layer's sum, so that dropout, sum and norm are one op either
-    way. With pre-norm it is thus the norm that opens the next sub-layer, or closes the stack.
+    With pre-norm it is thus the norm that opens the next sub-layer, or closes the stack.
     """
 
     def __init__(self, config: TransformerConfig, is_decoder: bool) -> None:
@@ -86,34 +54,21 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.activation_dropout = nn.Dropout(config.activation_dropout)
 
-    def forward(
-        self, x: Tensor, stream: Tensor, attend: Attend, source: Source | None
-    ) -> tuple[Tensor, Tensor]:
-        heads = attend(*self._heads(x, self.self_qkv).unbind(1))
-        x, stream = self._add(
-            fusion.project(heads.flatten(1), self.self_out), stream, self.self_norm
-        )
-        if source is not None:
-            query = self._heads(x, self.cross_query).squeeze(1)
-            heads = source.attend(query, source.key, source.value)
-            update = fusion.project(heads.flatten(1), self.cross_out)
-            x, stream = self._add(update, stream, self.cross_norm)
-        update = fusion.expand_and_contract(
-            x, self.expand, torch.relu, self.activation_dropout, self.contract
-        )
-        return self._add(update, stream, self.feed_forward_norm)
+    @property
+    def head_size(self) -> int:
+        return self.head_shape[1]
+
+    def forward(self, x: Tensor, stream: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Sub-layers read `x` and add to `stream`; with post-norm the two are one tensor."""
+        block = _BLOCKS["cross_out" in self._modules][self.norm_first]
+        if self.norm_first:
+            stream, x = run(block, self, stream, context, x)
+        else:
+            stream = x = run(block, self, stream, context)
+        return x, stream
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = self._heads(memory, self.cross_key_value).unbind(1)
-        return key, value
-
-    def _heads(self, x: Tensor, projection: nn.Module) -> Tensor:
-        """[tokens, width] to [tokens, parts, H, D]."""
-        return fusion.project(x, projection).unflatten(1, (-1, *self.head_shape))
-
-    def _add(self, update: Tensor, stream: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
-        result = fusion.add_and_normalize(update, self.dropout, stream, norm, self.norm_first)
-        return result if self.norm_first else (result, result)
+        return project_memory(_CROSS, self, memory)
 
 
 class Stack(nn.Module):
@@ -123,14 +78,14 @@ class Stack(nn.Module):
         self.input_norm = nn.LayerNorm(config.d_model) if config.norm_first else None
         self.layers = nn.ModuleList(Layer(config, is_decoder) for _ in range(depth))
 
-    def forward(
-        self, embedded: Tensor, attends: Sequence[Attend], sources: Sequence[Source] = ()
-    ) -> Tensor:
-        """`attends` and a decoder's `sources` have one entry for each layer."""
-        stream = fusion.add(embedded, self.dropout, None)
-        x = stream if self.input_norm is None else self.input_norm(stream)
+    def forward(self, embedded: Tensor, context: Context, caches: Sequence[Cache] = ()) -> Tensor:
+        """In decoding, `caches` has one for each layer."""
+        stream = leaves.add(embedded, self.dropout, None)
+        x = stream if self.input_norm is None else leaves.normalize(stream, self.input_norm)
         for index, layer in enumerate(self.layers):
-            x, stream = layer(x, stream, attends[index], sources[index] if sources else None)
+            x, stream = layer(
+                x, stream, context._replace(cache=caches[index]) if caches else context
+            )
         return x
 
 

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.blocks.composed import Context
+from fastformer.blocks.layout import Layout
 from fastformer.models import folders
 from fastformer.models.output import Output
 from fastformer.models.transformer.cache import CachedDecoder, UncachedDecoder
 from fastformer.models.transformer.config import TransformerConfig
 from fastformer.models.transformer.generation import SearchLimits, beam_search
-from fastformer.models.transformer.layers import PackedAttention, Source, Stack, sinusoids
-from fastformer.nn.packing import Packing
+from fastformer.models.transformer.layers import Stack, sinusoids
 from fastformer.ops import arguments
 from fastformer.ops.cross_entropy import linear_cross_entropy
 from fastformer.ops.linear import linear
@@ -65,7 +66,7 @@ class Transformer(nn.Module):
 
         Without `decoder_input_ids`, the decoder reads the labels shifted right.
         """
-        source = self._packing("input_ids", input_ids, attention_mask)
+        source = self._layout("input_ids", input_ids, attention_mask)
         if labels is not None:
             self._check_ids("labels", labels, _IGNORED)
         if decoder_input_ids is None:
@@ -75,17 +76,15 @@ class Transformer(nn.Module):
             decoder_input_ids = F.pad(known, (1, 0), value=self.config.bos_token_id)[:, :-1]
             if decoder_attention_mask is None:  # nothing after the last label can matter
                 decoder_attention_mask = (labels != _IGNORED).flip(1).cumsum(1).flip(1)
-        target = self._packing("decoder_input_ids", decoder_input_ids, decoder_attention_mask)
+        target = self._layout("decoder_input_ids", decoder_input_ids, decoder_attention_mask)
         arguments.check_shape("labels", labels, decoder_input_ids.shape, "as decoder_input_ids")
         if len(input_ids) != len(decoder_input_ids):
-            raise ValueError(f"{len(input_ids)} sources cannot have {len(target.real)} targets")
+            raise ValueError(f"{len(input_ids)} sources cannot have {target.batch} targets")
 
-        stacks = ("decoder", "cross", "encoder") if output_attentions else ()
-        weights: dict[str, list[Tensor]] = {stack: [] for stack in stacks}
-        memory = self._encode(input_ids, source, weights.get("encoder"))
-        hidden = self._decode(
-            decoder_input_ids, target, memory, source, weights.get("decoder"), weights.get("cross")
-        )
+        encoded: list[Tensor] | None = [] if output_attentions else None
+        decoded: list[Tensor] | None = [] if output_attentions else None
+        memory = self._encode(input_ids, source, encoded)
+        hidden = self._decode(decoder_input_ids, target, memory, source, decoded)
         loss = logits = None
         if labels is not None:
             loss = linear_cross_entropy(
@@ -96,8 +95,15 @@ class Transformer(nn.Module):
             )
         if labels is None or not self.training:
             logits = target.unpack(self._logits(hidden))
-        attentions = {f"{stack}_attentions": tuple(weights[stack]) for stack in stacks}
-        return TransformerOutput.of(loss=loss, logits=logits, **attentions)
+        if encoded is None or decoded is None:
+            return TransformerOutput.of(loss=loss, logits=logits)
+        return TransformerOutput.of(
+            loss=loss,
+            logits=logits,
+            decoder_attentions=tuple(decoded[::2]),
+            cross_attentions=tuple(decoded[1::2]),
+            encoder_attentions=tuple(encoded),
+        )
 
     @torch.no_grad()
     def generate(
@@ -120,9 +126,9 @@ class Transformer(nn.Module):
         config = self.config
         if attention_mask is None:
             attention_mask = input_ids != config.pad_token_id
-        source = self._packing("input_ids", input_ids, attention_mask)
+        source = self._layout("input_ids", input_ids, attention_mask)
         least = arguments.count("min_new_tokens", min_new_tokens)
-        most = (2 * source.real.sum(1) + 50).clamp(min=least)
+        most = (2 * source.slots()[0].sum(1) + 50).clamp(min=least)
         if max_new_tokens is not None:
             if arguments.count("max_new_tokens", max_new_tokens) < max(1, least):
                 raise ValueError(
@@ -172,33 +178,27 @@ class Transformer(nn.Module):
             raise folders.FolderError(f"{path} does not fit its configuration: {error}") from None
         return model.eval()
 
-    def _encode(self, ids: Tensor, source: Packing, weights: list[Tensor] | None = None) -> Tensor:
-        attend = PackedAttention(source, source, False, self._attention_dropout, weights)
-        return self.encoder(self._embed_packed(ids, source), [attend] * len(self.encoder.layers))
+    def _encode(self, ids: Tensor, source: Layout, weights: list[Tensor] | None = None) -> Tensor:
+        context = Context(source, None, None, self._attention_dropout, weights=weights)
+        return self.encoder(self._embed_packed(ids, source), context)
 
     def _decode(
         self,
         ids: Tensor,
-        target: Packing,
+        target: Layout,
         memory: Tensor,
-        source: Packing,
-        self_weights: list[Tensor] | None = None,
-        cross_weights: list[Tensor] | None = None,
+        source: Layout,
+        weights: list[Tensor] | None = None,
     ) -> Tensor:
-        attend = PackedAttention(target, target, True, self._attention_dropout, self_weights)
-        cross = PackedAttention(target, source, False, self._attention_dropout, cross_weights)
-        sources = [Source(*pair, cross) for pair in self._keys_and_values(memory)]
-        return self.decoder(self._embed_packed(ids, target), [attend] * len(sources), sources)
+        causal = target._replace(causal=True)
+        context = Context(causal, memory, source, self._attention_dropout, weights=weights)
+        return self.decoder(self._embed_packed(ids, target), context)
 
-    def _keys_and_values(self, memory: Tensor) -> list[tuple[Tensor, Tensor]]:
-        layers: Any = self.decoder.layers
-        return [layer.keys_and_values(memory) for layer in layers]
-
-    def _embed_packed(self, ids: Tensor, packing: Packing) -> Tensor:
+    def _embed_packed(self, ids: Tensor, layout: Layout) -> Tensor:
         """Positions count real tokens, so padding may be anywhere."""
         table = sinusoids(torch.arange(ids.shape[1], device=ids.device), self.config.d_model)
-        positions = packing.pack(packing.real.cumsum(1)) - 1
-        return self._embed(packing.pack(ids), table.index_select(0, positions))
+        positions = layout.pack(layout.slots()[0].cumsum(1)) - 1
+        return self._embed(layout.pack(ids), table.index_select(0, positions))
 
     def _embed(self, ids: Tensor, encoded_positions: Tensor) -> Tensor:
         embedded = self.embedding(ids)
@@ -211,12 +211,14 @@ class Transformer(nn.Module):
     def _attention_dropout(self) -> float:
         return self.config.attention_dropout if self.training else 0.0
 
-    def _packing(self, name: str, ids: Tensor, mask: Tensor | None) -> Packing:
+    def _layout(self, name: str, ids: Tensor, mask: Tensor | None) -> Layout:
         mask_name = name.replace("input_ids", "attention_mask")
         self._check_ids(name, ids)
         arguments.check_tensors({name: ids}, {mask_name: mask})
         arguments.check_shape(mask_name, mask, ids.shape, f"as {name}")
-        return Packing.of(torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0)
+        if mask is None:
+            return Layout.full(ids.shape[0], ids.shape[1], ids.device)
+        return Layout.packed(mask != 0)
 
     def _check_ids(self, name: str, ids: Tensor, ignored: int = 0) -> None:
         arguments.check_tensors({"the model": self.embedding.weight, name: ids}, {})

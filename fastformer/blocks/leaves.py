@@ -1,0 +1,135 @@
+"""Runs a group of submodules as one fused op, or calls them in turn when any of them is wrapped.
+
+Reading `.weight` would bypass LoRA, a parametrisation, quantisation or a hook. These can arrive at
+any time, so every call looks again.
+"""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from fastformer.backends import activations
+from fastformer.ops.arguments import autocast, autocast_dtype
+from fastformer.ops.dropout import add_dropout
+from fastformer.ops.feed_forward import feed_forward
+from fastformer.ops.layer_norm import add_layer_norm
+from fastformer.ops.linear import linear
+
+# The classes that are known to do just what their name says. Each projection has a `weight` and a
+# `bias`, and True here if the weight is [inputs, outputs].
+LINEARS: dict[type, bool] = {nn.Linear: False, NonDynamicallyQuantizableLinear: False}
+DROPOUTS: set[type] = {nn.Dropout}
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
+hooks_of = itemgetter(*_HOOKS)  # takes a module's `vars`
+_ORDINARY_WEIGHTS = (nn.Parameter, Tensor, type(None))
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling the module does more than run the `forward` of its class."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_plain(module: Any, *classes: type) -> bool:
+    return type(module) in classes and not is_intercepted(module)
+
+
+def is_plain_linear(module: Any) -> bool:
+    """With a weight of [outputs, inputs]."""
+    return LINEARS.get(type(module)) is False and _weight_of(module) is not None
+
+
+def _weight_of(projection: Any) -> Tensor | None:
+    """As [outputs, inputs], or None if the module has to be called."""
+    transposed = LINEARS.get(type(projection))
+    if transposed is None or is_intercepted(projection):
+        return None
+    if type(projection.weight) not in _ORDINARY_WEIGHTS:
+        return None
+    return projection.weight.t() if transposed else projection.weight
+
+
+def _is_plain_norm(module: Any) -> bool:
+    plain = is_plain(module, nn.LayerNorm) and len(module.normalized_shape) == 1
+    return plain and type(module.weight) in _ORDINARY_WEIGHTS
+
+
+def dropout_rate(dropout: Any) -> float | None:
+    """The rate in force, or None if the module has to be called. Also takes a rate, or None."""
+    if dropout is None or isinstance(dropout, float):
+        return dropout or 0.0
+    if type(dropout) not in DROPOUTS or is_intercepted(dropout):
+        return None
+    return dropout.p if dropout.training else 0.0
+
+
+def activation_name(activation: Any) -> str | None:
+    """What `feed_forward` calls this function or module, or None if it has to be called."""
+    if isinstance(activation, nn.Module) and is_intercepted(activation):
+        return None
+    return activations.name_of(activation)
+
+
+def project(x: Tensor, projection: Any) -> Tensor:
+    weight = _weight_of(projection)
+    return projection(x) if weight is None else linear(x, weight, projection.bias)
+
+
+def project_each(x: Tensor, *projections: Any) -> list[Tensor]:
+    """Under autocast, the plain projections share one cast of `x`."""
+    cast = autocast(x, autocast_dtype(x.device))
+    return [project(x if _weight_of(each) is None else cast, each) for each in projections]
+
+
+def normalize(x: Tensor, norm: Any) -> Tensor:
+    if _is_plain_norm(norm):
+        return add_layer_norm(x, None, norm.weight, norm.bias, eps=norm.eps)
+    return norm(x)
+
+
+def add_and_normalize(
+    x: Tensor, dropout: Any, residual: Tensor, norm: Any, return_sum: bool = False
+) -> Any:
+    """norm(residual + dropout(x)), with the sum if asked."""
+    if not _is_plain_norm(norm):
+        total = add(x, dropout, residual)
+        return (norm(total), total) if return_sum else norm(total)
+    rate = dropout_rate(dropout)
+    if rate is None:
+        x, rate = dropout(x), 0.0
+    options: dict[str, Any] = {"dropout_p": rate, "eps": norm.eps, "return_sum": return_sum}
+    return add_layer_norm(x, residual, norm.weight, norm.bias, **options)
+
+
+def add(x: Tensor, dropout: Any, residual: Tensor | None) -> Tensor:
+    """residual + dropout(x), or dropout(x) alone."""
+    rate = dropout_rate(dropout)
+    if rate is None:
+        x, rate = dropout(x), 0.0
+    return add_dropout(x, residual, rate)
+
+
+def expand_and_contract(
+    x: Tensor, first: Any, activation: Callable[[Tensor], Tensor], dropout: Any, second: Any
+) -> Tensor:
+    """second(dropout(activation(first(x))))."""
+    name, rate = activation_name(activation), dropout_rate(dropout)
+    w1, w2 = _weight_of(first), _weight_of(second)
+    if name and rate is not None and w1 is not None and w2 is not None:
+        return feed_forward(x, w1, first.bias, w2, second.bias, activation=name, dropout_p=rate)
+    return project(add(activation(project(x, first)), dropout, None), second)
