@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fastformer.recipes.translation.corpus import Corpus, ParallelText
+from fastformer.recipes.translation.corpus import Corpus
+from fastformer.recipes.translation.parallel import ParallelText
 from fastformer.recipes.translation.recipe import RECIPES
 from fastformer.recipes.translation.vocabulary import Vocabulary
 

@@ -2,6 +2,7 @@
 
 DATA_DIR holds GLUE's train.tsv and dev.tsv: a header, then a sentence, a tab and a label a line.
 This shows `ff.accelerate` in your own loop; `fastformer finetune-bert` is the ready-made recipe.
+It needs the `huggingface` and `train` extras.
 """
 
 import argparse
@@ -18,7 +19,8 @@ from tqdm import tqdm
 
 import fastformer as ff
 import fastformer.huggingface  # registers attn_implementation="fastformer"
-from fastformer.recipes.bert.tables import Columns, read_table
+from fastformer.recipes.headers import Columns
+from fastformer.recipes.tables import read_table
 from fastformer.recipes.text_files import InputError
 
 

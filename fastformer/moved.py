@@ -37,6 +37,8 @@ MOVED = {
     "models.transformer_config.TransformerConfig": "models.transformer.config.TransformerConfig",
     "models.transformer_layers.Layer": "models.transformer.layers.Layer",
     "models.transformer_layers.Stack": "models.transformer.layers.Stack",
+    "recipes.bert.tables.Columns": "recipes.headers.Columns",
+    "recipes.bert.tables.read_table": "recipes.tables.read_table",
 }
 
 _PATHS = {f"fastformer.{old}": f"fastformer.{new}" for old, new in MOVED.items()}

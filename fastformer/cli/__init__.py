@@ -5,8 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from fastformer import __version__
 from fastformer.cli import (
     bench,
@@ -21,6 +19,7 @@ from fastformer.cli import (
 )
 from fastformer.cli.options import UsageError
 from fastformer.models.folders import FolderError, MissingExtraError
+from fastformer.recipes.optimization import is_out_of_memory
 from fastformer.recipes.text_files import InputError
 
 _COMMANDS = {
@@ -31,9 +30,13 @@ _COMMANDS = {
     "train-translation": (train_translation, "train an encoder-decoder on parallel text"),
     "translate": (translate, "translate each line of a file or of standard input"),
     "pretrain-bert": (pretrain_bert, "pre-train a BERT on plain text"),
-    "finetune-bert": (finetune_bert, "fine-tune a BERT to classify texts or to tag words"),
+    "finetune-bert": (
+        finetune_bert,
+        "fine-tune a BERT to classify or score texts, or to tag words",
+    ),
     "predict": (predict, "label new text with a fine-tuned BERT"),
 }
+_MEMORY_OPTIONS = ("--micro-batch-tokens", "--num-beams", "--max-length")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,8 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, FolderError, MissingExtraError, OSError) as error:
         print(f"fastformer {args.command}: error: {error}", file=sys.stderr)
         return 1
-    except torch.OutOfMemoryError as error:
-        advice = "; lower --micro-batch-tokens" if hasattr(args, "micro_batch_tokens") else ""
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        remedies = (name for name in _MEMORY_OPTIONS if name[2:].replace("-", "_") in args)
+        advice = next((f"; lower {name}" for name in remedies), "")
         print(f"{error}\nfastformer {args.command}: error: out of memory{advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

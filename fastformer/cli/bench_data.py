@@ -12,7 +12,8 @@ from fastformer.bench.translation import VOCABULARY
 from fastformer.bench.workload import Workload
 from fastformer.cli.options import UsageError
 from fastformer.models import folders
-from fastformer.recipes.bert.tables import Columns, read_table
+from fastformer.recipes.headers import Columns
+from fastformer.recipes.tables import read_table
 from fastformer.recipes.text_files import InputError
 
 _FEWEST_ROWS = 128  # the largest batch
@@ -47,7 +48,7 @@ def sentences(args: argparse.Namespace) -> tuple[int, ...]:
         if not paths:
             raise InputError(f"{args.data} holds neither train.tsv nor sst2/train.tsv")
         records = read_table(paths[0], Columns(["sentence"], labelled=False))
-        texts = [record.texts[0] for record in records if record.texts[0]]
+        texts = [record.texts[0] for record in records if record.texts]
         _check_enough(paths[0], len(texts), "sentences")
 
         from transformers import AutoTokenizer
@@ -66,7 +67,8 @@ def pairs(args: argparse.Namespace) -> tuple[Pair, ...]:
         raise UsageError("--source serves the encoder-decoder, which --quick leaves out")
     with _blamed_on("--source and --target"):
         folders.require("numpy")
-        from fastformer.recipes.translation.corpus import Corpus, ParallelText
+        from fastformer.recipes.translation.corpus import Corpus
+        from fastformer.recipes.translation.parallel import ParallelText
         from fastformer.recipes.translation.vocabulary import Vocabulary
 
         text = ParallelText(args.source, args.target)

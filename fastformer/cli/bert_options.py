@@ -1,16 +1,21 @@
 """The options that the BERT commands share."""
 
 import argparse
+import re
 from pathlib import Path
 
 from fastformer.cli.options import UsageError
-from fastformer.cli.training_options import positive_int
-from fastformer.recipes.bert import conll, tables
+from fastformer.cli.training_options import add_reading_arguments, positive_int
+from fastformer.recipes.bert import conll
+from fastformer.recipes.headers import Columns
 
 _SHORTEST_ROW = 5  # [CLS], two [SEP] and a token of each text
-_FORMATS = dict.fromkeys((".csv", ".tsv", ".jsonl", ".ndjson", ".json"), "table") | dict.fromkeys(
-    (".conll", ".conllu", ".bio", ".iob", ".iob2"), "conll"
-)
+_FORMATS = {
+    **dict.fromkeys((".csv", ".tsv", ".jsonl", ".ndjson", ".json"), "table"),
+    **dict.fromkeys((".conll", ".conllu", ".bio", ".iob", ".iob2"), "conll"),
+    **dict.fromkeys((".zip", ".xlsx", ".ods"), "table"),  # for the reader to name what they are
+}
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 
 
 def add_max_length(parser: argparse.ArgumentParser, default: str) -> None:
@@ -37,30 +42,29 @@ def add_input_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="twice for a pair; in a CoNLL file, a number from 1",
+        help="a name, or a number from 1; twice for a pair",
     )
+    add_reading_arguments(parser, tables=True)
     add_max_length(parser, "the model's positions")
 
 
 def format_of(args: argparse.Namespace, path: Path | str) -> str | None:
-    return args.format or _FORMATS.get(Path(str(path).lower().removesuffix(".gz")).suffix)
+    return args.format or _FORMATS.get(Path(_COMPRESSED.sub("", str(path).lower())).suffix)
 
 
-def table_columns(args: argparse.Namespace, labelled: bool) -> tables.Columns:
+def table_columns(args: argparse.Namespace, labelled: bool) -> Columns:
     if len(args.text_column) > 2:
         raise UsageError("--text-column may be given twice at most")
-    return tables.Columns(args.text_column, args.label_column if labelled else None, labelled)
+    return Columns(args.text_column, args.label_column if labelled else (), labelled)
 
 
 def conll_columns(args: argparse.Namespace, labelled: bool) -> conll.Columns:
-    def index(text: str) -> int:
-        if not text.isdecimal() or int(text) < 1:
-            raise UsageError(f"a CoNLL file's columns are numbered from 1, so not {text!r}")
-        return int(text) - 1
+    def index(option: str, given: list[str]) -> int | None:
+        if len(given) > 1:
+            raise UsageError(f"a CoNLL file has one {option}")
+        if given and (not given[0].isdecimal() or int(given[0]) < 1):
+            raise UsageError(f"a CoNLL file's columns are numbered from 1, so not {given[0]!r}")
+        return int(given[0]) - 1 if given else None
 
-    if len(args.text_column) > 1:
-        raise UsageError("a CoNLL file has one --text-column")
-    word = index(args.text_column[0]) if args.text_column else None
-    if not labelled:
-        return conll.Columns(word, None)
-    return conll.Columns(word, index(args.label_column) if args.label_column else -1)
+    tag = index("--label-column", args.label_column) if labelled else None
+    return conll.Columns(index("--text-column", args.text_column), tag, labelled)

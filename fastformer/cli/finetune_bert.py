@@ -2,13 +2,20 @@
 
 import argparse
 import json
+from itertools import chain
 from pathlib import Path
 
 from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
-from fastformer.recipes.bert.finetuning import Classification, Finetuning, Recipe, Tagging
+from fastformer.models.folders import require
+from fastformer.recipes.bert.classification import Classification
+from fastformer.recipes.bert.conll import read_conll
+from fastformer.recipes.bert.finetuning import Finetuning, Recipe, predates_tasks
+from fastformer.recipes.bert.labels import MULTI_LABEL, TAGGING, TASKS, as_list
+from fastformer.recipes.bert.tagging import Tagging, tagged_sentences
 from fastformer.recipes.run import Run
 from fastformer.recipes.settings import Settings
+from fastformer.recipes.tables import stream_table
 from fastformer.recipes.training import train
 
 _SETTINGS = Settings(
@@ -23,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="a table of texts and their classes, or a CoNLL file of words and their tags",
+        help="a table of texts and their labels, or a CoNLL file of words and their tags",
     )
     add("--valid", type=Path, metavar="FILE")
     add(
@@ -33,22 +40,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder, or a name on the Hugging Face Hub (default: %(default)s)",
     )
     bert_options.add_input_arguments(parser, "table", "conll")
-    add("--label-column", metavar="NAME", help="in a CoNLL file, a number (default: the last)")
+    add(
+        "--label-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a name, or a number from 1; repeat it where each label has a column of 0 and 1",
+    )
+    add("--task", choices=TASKS, help="default: as the labels suggest")
+    add(
+        "--no-label",
+        action="append",
+        metavar="VALUE",
+        help="skip the rows with this label; may be repeated (default: -, NA, nan and the like)",
+    )
     bert_options.add_batch_size(parser)
     training_options.add_training_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    kind = bert_options.format_of(args, args.train)
-    if kind is None:
+    form = bert_options.format_of(args, args.train) or (args.task == TAGGING and "conll")
+    if not form:
         raise UsageError(f"the name {args.train} does not show its format: pass --format")
-    recipe = Recipe(args.model, args.batch_size, args.max_length)
+    if form == "conll" and args.task not in (None, TAGGING):
+        raise UsageError(f"a CoNLL file is for {TAGGING}, and --task {args.task} needs a table")
+    if len(args.label_column) > 1 and args.task not in (None, MULTI_LABEL):
+        raise UsageError(f"--task {args.task} takes one --label-column")
+    if args.valid:
+        require("sklearn")  # now, and not after the training
+    recipe = Recipe(
+        args.model,
+        args.batch_size,
+        args.max_length,
+        args.train,
+        args.valid,
+        args.task,
+        args.no_label,
+    )
     with Run(args.out, training_options.settings_from(args, _SETTINGS)) as this_run:
-        given = this_run, recipe, args.train, args.valid
-        if kind == "table":
-            task: Finetuning = Classification(*given, bert_options.table_columns(args, True))
-        else:
-            task = Tagging(*given, bert_options.conll_columns(args, True))
+        task = (_from_conll if form == "conll" else _from_table)(args, this_run, recipe)
         if metrics := train(task, this_run):
             print(json.dumps(metrics))
     return 0
+
+
+def _from_conll(args: argparse.Namespace, run: Run, recipe: Recipe) -> Finetuning:
+    reading, columns = (
+        training_options.reading_from(args, run.say),
+        bert_options.conll_columns(args, True),
+    )
+    if predates_tasks(run):
+        columns = columns._replace(
+            word=columns.word or 0, tag=-1 if columns.tag is None else columns.tag
+        )
+    valid = args.valid and read_conll(args.valid, columns, reading)
+    return Tagging(run, recipe, read_conll(args.train, columns, reading), valid)
+
+
+def _from_table(args: argparse.Namespace, run: Run, recipe: Recipe) -> Finetuning:
+    reading, columns = (
+        training_options.reading_from(args, run.say),
+        bert_options.table_columns(args, True),
+    )
+    valid = args.valid and stream_table(args.valid, columns, reading)
+    first = next(rest := stream_table(args.train, columns, reading))
+    records = chain([first], rest)
+    has_lists = None not in (as_list(first.texts[0]), as_list(first.label))
+    if args.task == TAGGING or (has_lists and not args.task and not predates_tasks(run)):
+        sentences = tagged_sentences(args.train, records)
+        held_out = tagged_sentences(args.valid, valid) if valid else None
+        return Tagging(run, recipe, sentences, held_out)
+    return Classification(run, recipe, records, valid, columns.labels if columns.labels[1:] else ())

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     vocabulary("--vocab", type=Path, metavar="FILE", help="or a vocab.txt, a token a line")
     add("--cased", action="store_true", help="keep capitals and accents")
     bert_options.add_max_length(parser, "128")
+    training_options.add_reading_arguments(parser)
     bert_options.add_batch_size(parser)
     training_options.add_training_arguments(parser)
 
@@ -52,7 +53,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--train is read more than once, so {streams[0]} must be a file")
     defaults = _FROM_CHECKPOINT if args.model else _TINY if args.preset == "tiny" else _FROM_SCRATCH
     start = args.model or _config(args)
-    recipe = Recipe(start, args.vocab, not args.cased, args.batch_size, args.max_length)
+    recipe = Recipe(
+        start, args.vocab, not args.cased, args.batch_size, args.max_length, args.encoding
+    )
     with Run(args.out, training_options.settings_from(args, defaults)) as this_run:
         if metrics := train(Pretraining(this_run, recipe, args.train, args.valid), this_run):
             print(json.dumps(metrics))

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from fastformer.bench import machine
 from fastformer.bench.workload import DTYPES
 from fastformer.cli import options
 from fastformer.recipes.settings import Settings
+from fastformer.recipes.text_files import Reading
 
 
 def _number(kind: type, expected: str, accepts: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -32,7 +34,31 @@ positive_int = _number(int, "a positive integer", lambda value: value > 0)
 natural = _number(int, "an integer, 0 or more", lambda value: 0 <= value < 2**63)
 positive_float = _number(float, "a positive number", lambda value: 0 < value < math.inf)
 finite_float = _number(float, "a number", math.isfinite)
+not_negative = _number(float, "a number, 0 or more", lambda value: 0 <= value < math.inf)
 fraction = _number(float, "at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser, tables: bool = False) -> None:
+    def encoding(name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+        return name
+
+    about = "of the files that are not Unicode, such as windows-1252"
+    parser.add_argument("--encoding", type=encoding, metavar="NAME", help=about)
+    if tables:
+        about = "skip and count a table's rows that have too many or too few fields, or no text"
+        parser.add_argument("--skip-bad-rows", action="store_true", help=about)
+
+
+def reading_from(args: argparse.Namespace, say: Callable[[str], None]) -> Reading:
+    return Reading(args.encoding, args.skip_bad_rows, say)
+
+
+def say(note: str) -> None:
+    print(note, file=sys.stderr)
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +81,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-minutes", type=positive_float, metavar="M", help="counted from this command's start")
     add("--learning-rate", type=positive_float, metavar="RATE", help="the peak")
     add("--warmup-steps", type=natural, metavar="N")
+    add("--weight-decay", type=not_negative, metavar="RATE", help="AdamW's, on matrices only")
     add(
         "--micro-batch-tokens",
         type=positive_int,
@@ -63,6 +90,13 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--save-every", type=positive_int, metavar="STEPS")
     add("--validate-every", type=positive_int, metavar="STEPS")
+    add(
+        "--keep-best",
+        nargs="?",
+        const="",
+        metavar="METRIC",
+        help="end with the model that validated best (default metric: the task's first)",
+    )
     add("--seed", type=natural, metavar="N")
     add_device_arguments(parser)
 

@@ -13,12 +13,17 @@ from torch import Tensor
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 FORMAT_VERSION = 1
+_LATER_VERSIONS = {"state.json": 2, "run.json": 2}  # which add checksums; by the file's name
 STAGING = ".staging"  # files still being written
 _COMMITTED = ".committed"  # a whole set of new files, on its way into a folder that has old ones
 
 
 class FolderError(ValueError):
     """A stored file is damaged, or is not what the caller expects."""
+
+
+class VersionError(FolderError):
+    """A stored file is whole, and from a later release."""
 
 
 class MissingExtraError(ImportError):
@@ -85,7 +90,8 @@ def _sync(path: Path) -> None:
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
     """Adds the format version."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **data}, indent=2, ensure_ascii=False)
+    version = _LATER_VERSIONS.get(path.name, FORMAT_VERSION)
+    text = json.dumps({"format_version": version, **data}, indent=2, ensure_ascii=False)
     path.write_text(text + "\n", encoding="utf-8")
 
 
@@ -98,10 +104,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise FolderError(f"{path} must hold a JSON object, not a {type(data).__name__}")
     version = data.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise FolderError(
-            f"{path} has format version {version!r}, and this fastformer reads version "
-            f"{FORMAT_VERSION}; upgrade fastformer"
+    newest = _LATER_VERSIONS.get(path.name, FORMAT_VERSION)
+    if version not in range(1, newest + 1):
+        raise VersionError(
+            f"{path} has format version {version!r}, and this fastformer reads up to version "
+            f"{newest}; upgrade fastformer"
         )
     return data
 
@@ -120,6 +127,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return dict(require("safetensors.torch").load_file(path))
+    except require("safetensors").SafetensorError as error:
+        raise FolderError(f"{path} is damaged: {error}") from None
+
+
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    try:
+        with require("safetensors").safe_open(path, "pt") as file:
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except require("safetensors").SafetensorError as error:
         raise FolderError(f"{path} is damaged: {error}") from None
 

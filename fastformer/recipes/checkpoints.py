@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.models import folders
+from fastformer.recipes import integrity
+from fastformer.recipes.integrity import OPTIMIZER
 from fastformer.recipes.text_files import InputError
 
-FOLDER, STATE, OPTIMIZER, RESULT = "checkpoints", "state.json", "optimizer.safetensors", "run.json"
+FOLDER, STATE, RESULT = "checkpoints", "state.json", "run.json"
+BEST, DIVERGED = "best", "diverged.json"  # beside the checkpoints
 _RESUMABLE = 2  # older checkpoints lose their optimizer, which is two thirds of their size
 
 
@@ -22,18 +25,47 @@ def by_step(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(p.name[5:]), p) for p in paths if re.fullmatch(r"step-\d+", p.name)))
 
 
-def newest_model(folder: Path) -> Path:
-    """A model's folder itself, or a run's last checkpoint if that is newer than its result."""
+def newest_whole(
+    candidates: Mapping[int, Path], faults: list[str], resuming: bool = False
+) -> tuple[Path | None, dict[str, Any]]:
+    """Also its state. `faults` gains a sentence on each newer checkpoint."""
+    for step, path in reversed([*candidates.items()]):
+        try:
+            state = integrity.verified(path, STATE, resuming=resuming)
+            if state["step"] == step:
+                return path, state
+            faults.append(f"{path / STATE} is that of step {state['step']}")
+        except folders.VersionError:
+            raise
+        except folders.FolderError as error:
+            faults.append(str(error))
+    return None, {}
+
+
+def newest_model(folder: Path, say: Callable[[str], None] = lambda note: None) -> Path:
+    """The folder itself, or a run's last whole checkpoint that is newer than its result."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    checkpoints, result = by_step(folder), folders.locate(folder, RESULT)
-    if checkpoints and not (
-        result.exists() and folders.read_json(result)["step"] >= max(checkpoints)
-    ):
-        return checkpoints[max(checkpoints)]
-    if not folders.locate(folder, folders.CONFIG).exists():
-        raise InputError(f"{folder} holds no model: it has no {folders.CONFIG} and no checkpoint")
-    return folder
+    has_result = folders.locate(folder, RESULT).exists()
+    done = integrity.read_record(folder, RESULT)["step"] if has_result else -1
+    faults: list[str] = []
+    found, _ = newest_whole({n: path for n, path in by_step(folder).items() if n > done}, faults)
+    if not found and not folders.locate(folder, folders.CONFIG).exists():
+        cause = "; ".join(faults) or f"it has no {folders.CONFIG} and no checkpoint"
+        raise InputError(f"{folder} holds no model: {cause}")
+    if not found and has_result:
+        try:  # the other files are the user's to edit
+            integrity.verified(folder, RESULT, only=[folders.WEIGHTS])
+        except folders.FolderError as error:
+            raise InputError(
+                f"{error}. Repeat the training command with --resume to write it again; "
+                f"weights of your own belong in a folder without {RESULT}"
+            ) from None
+    elif not found and folder.parent.name == FOLDER and (folder / STATE).exists():
+        integrity.verified(folder, STATE, only=[folders.WEIGHTS])
+    for fault in faults:
+        say(f"{fault}; using {found or folder}")
+    return found or folder
 
 
 def save(
@@ -51,7 +83,16 @@ def save(
     with folders.atomic_write(run_folder / FOLDER / f"step-{state['step']:07}") as staging:
         save_model(staging)
         folders.write_tensors(staging / OPTIMIZER, moments)
-        folders.write_json(staging / STATE, state)
+        integrity.write_record(staging / STATE, state)
+    (run_folder / FOLDER / DIVERGED).unlink(missing_ok=True)
+
+
+def set_aside(run_folder: Path, after: int) -> None:
+    """Renames the checkpoints that a run has resumed behind, so that it can write them again."""
+    for step, path in by_step(run_folder).items():
+        if step > after:
+            shutil.rmtree(aside := path.with_name(f"{path.name}.unused"), ignore_errors=True)
+            path.rename(aside)
 
 
 def load_optimizer(checkpoint: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -75,11 +116,14 @@ def prune(run_folder: Path, save_every: int, average: int) -> None:
         shutil.rmtree(leftover)
 
 
-def worth_averaging(run_folder: Path, save_every: int, average: int) -> dict[int, Path]:
+def worth_averaging(
+    run_folder: Path, save_every: int, average: int, faults: list[str]
+) -> dict[int, Path]:
     """Only the last quarter of a run: earlier weights are too far from the last to help."""
     checkpoints = by_step(run_folder)
     steps = _regular_and_newest(checkpoints, save_every)[-average:]
-    return {step: checkpoints[step] for step in steps if 4 * step >= 3 * steps[-1]}
+    late = {step: checkpoints[step] for step in steps if 4 * step >= 3 * steps[-1]}
+    return {step: path for step, path in late.items() if newest_whole({step: path}, faults)[0]}
 
 
 def _regular_and_newest(checkpoints: Mapping[int, Path], save_every: int) -> list[int]:

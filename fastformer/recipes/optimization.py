@@ -17,6 +17,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    signs = ("can't allocate memory", "not enough memory", "bad_alloc", "Cannot allocate memory")
+    is_on_cpu = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 class Updater:
     def __init__(self, task: Task[Any], run: Run) -> None:
         self.task, self.run, settings = task, run, run.settings
@@ -64,6 +71,10 @@ class Updater:
         self.scaler.update()
         self.optimizer.zero_grad()
         return total
+
+    def has_updated(self) -> bool:
+        """In fp16, every step so far may have been skipped."""
+        return any(state["step"] > 0 for state in self.optimizer.state.values())
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         if isinstance(self.model, DistributedDataParallel) and not is_last:

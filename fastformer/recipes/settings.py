@@ -29,6 +29,7 @@ class Settings:
     save_every: int = 1000
     validate_every: int = 1000
     average: int = 1  # the result is the mean of at most this many checkpoints
+    keep_best: str | None = None  # or the model that is best by this metric; "" is the usual one
     resume: bool = False
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     dtype: torch.dtype = torch.float32  # a half dtype means autocast

@@ -14,6 +14,7 @@ class Task(ABC, Generic[Example]):
     """A model and its data. When a run resumes, `model` must be loaded from `run.checkpoint`."""
 
     model: nn.Module
+    metrics: Sequence[str] = ()  # those of `validate` that may choose the best; the usual one first
 
     @abstractmethod
     def batches(self, epoch: int) -> Sequence[Sequence[Example]]:

@@ -1,9 +1,9 @@
 """The training loop of every recipe."""
 
 import math
-import signal
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -14,8 +14,10 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from fastformer.models import folders
-from fastformer.recipes import checkpoints
-from fastformer.recipes.optimization import Updater, autocast
+from fastformer.recipes import checkpoints, integrity
+from fastformer.recipes.best import Best
+from fastformer.recipes.interruptions import catching_signals
+from fastformer.recipes.optimization import Updater, autocast, is_out_of_memory
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import Task
 from fastformer.recipes.text_files import InputError
@@ -34,18 +36,20 @@ class _Progress:
 def train(task: Task[Any], run: Run) -> dict[str, Any]:
     """Trains, and leaves the result in the run's folder. Returns its validation metrics.
 
-    Ctrl-C and SIGTERM end the step, save a checkpoint and raise KeyboardInterrupt.
+    Ctrl-C, SIGTERM and SIGHUP end the step, save a checkpoint and raise KeyboardInterrupt.
     """
+    metric = run.settings.keep_best
+    best = None if metric is None else Best(task, run, metric)
     run.claim()
-    loop = _Loop(task, run)
-    with _catching_interrupts() as interrupt:
+    loop = _Loop(task, run, best)
+    with catching_signals() as interrupt, loop.saving_if_memory_runs_out():
         loop.train(interrupt)
     return loop.finish() if run.is_main else {}
 
 
 class _Loop:
-    def __init__(self, task: Task[Any], run: Run) -> None:
-        self.task, self.run, self.settings = task, run, run.settings
+    def __init__(self, task: Task[Any], run: Run, best: Best | None) -> None:
+        self.task, self.run, self.settings, self.best = task, run, run.settings, best
         self.updater = Updater(task, run)
         self.progress = _Progress()
         if run.checkpoint:
@@ -55,6 +59,7 @@ class _Loop:
                 self.updater.scaler.load_state_dict(run.state["loss_scaler"])
             run.say(f"Resuming from {run.checkpoint}")
         self.saved_step, self.earlier_seconds = self.progress.step, self.progress.seconds
+        self.last_finite_step, self.is_updating = self.progress.step, False
         self.window: list[tuple[float, int, float]] = []  # loss, tokens and seconds of each step
 
         # Epochs may differ in length by a few batches, so with `epochs` this is approximate.
@@ -66,6 +71,7 @@ class _Loop:
     def train(self, interrupt: threading.Event) -> None:
         run, settings, progress = self.run, self.settings, self.progress
         interrupted = out_of_time = False
+        batch: Sequence[Any] = ()
         with tqdm(
             initial=progress.step,
             total=self.total_steps,
@@ -74,7 +80,7 @@ class _Loop:
             dynamic_ncols=True,
             disable=not run.is_main,
         ) as bar:
-            for batch in self._batches():
+            for batch, ends_epoch in self._batches():
                 progress.step += 1
                 rate = settings.rate_at(progress.step, self.total_steps)
                 interrupted, out_of_time = self._step(batch, rate, interrupt)
@@ -84,12 +90,17 @@ class _Loop:
                 if is_last or progress.step % _LOG_EVERY == 0:
                     self._log(learning_rate=rate, **self._means(), **self._loss_scale())
                     self.window.clear()
-                if not is_last and progress.step % settings.validate_every == 0:
+                if interrupted or out_of_time or progress.step == settings.max_steps:
+                    break
+                if self.last_finite_step < progress.step:  # fp16 has skipped this step
+                    continue
+                is_due = progress.step % settings.validate_every == 0 or (ends_epoch and self.best)
+                if is_due and not is_last:
                     self._validate()
                 if progress.step % settings.save_every == 0:
                     self._save()
-                if interrupted or out_of_time:
-                    break
+        if not interrupted:
+            self._check_final_weights(batch)
         self._save()
         if interrupted:
             run.say(f"Saved step {progress.step}. Add --resume to the command to continue.")
@@ -100,20 +111,50 @@ class _Loop:
                 "decayed. Add --resume to continue, or set --max-steps to what fits the time."
             )
 
+    @contextmanager
+    def saving_if_memory_runs_out(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            # An update allocates only before it changes the weights, so they are the last step's.
+            if is_out_of_memory(error) and self.run.processes == 1 and self.progress.step > 1:
+                traceback.clear_frames(error.__traceback__)  # which hold the activations
+                self.updater.optimizer.zero_grad()
+                self.progress.step -= self.is_updating
+                self.progress.position -= self.is_updating
+                self._save()
+                self.run.say(f"Saved step {self.saved_step}. Add --resume to continue.")
+            raise
+
     def finish(self) -> dict[str, Any]:
         run, settings = self.run, self.settings
-        averaged = checkpoints.worth_averaging(run.folder, settings.save_every, settings.average)
+        faults: list[str] = []
+        averaged = checkpoints.worth_averaging(
+            run.folder, settings.save_every, settings.average, faults
+        )
+        run.say(*(f"Left out of the average: {fault}" for fault in faults))
         if len(averaged) > 1:
             self.task.model.load_state_dict(checkpoints.mean_weights(list(averaged.values())))
         metrics = self._validate(averaged_steps=list(averaged))
-        result = {**asdict(self.progress), "averaged_steps": list(averaged), **metrics}
+        result, save = {**asdict(self.progress), "averaged_steps": list(averaged)}, self.task.save
+        if best := self.best:
+            result["best_step"], metrics, save = (
+                best.record["step"],
+                best.record["metrics"],
+                best.copy_to,
+            )
+            if result["best_step"] != self.progress.step:
+                result["averaged_steps"] = [result["best_step"]]
+            run.say(f"Step {result['best_step']} has the best {best.metric}")
         with folders.atomic_write(run.folder) as staging:
-            self.task.save(staging)
-            folders.write_json(staging / checkpoints.RESULT, result | {"identity": run.identity})
+            save(staging)
+            record = result | metrics | {"identity": run.identity}
+            integrity.write_record(staging / checkpoints.RESULT, record)
         run.say(f"Saved the model to {run.folder}")
         return metrics
 
-    def _batches(self) -> Iterator[Sequence[Any]]:
+    def _batches(self) -> Iterator[tuple[Sequence[Any], bool]]:
+        """Each with whether it ends an epoch."""
         progress, settings = self.progress, self.settings
         while progress.epoch < (settings.epochs or math.inf):
             batches = self.task.batches(progress.epoch)
@@ -123,7 +164,7 @@ class _Loop:
                 if progress.step >= (settings.max_steps or math.inf):
                     return
                 progress.position += 1
-                yield batch
+                yield batch, progress.position == len(batches)
             progress.epoch, progress.position = progress.epoch + 1, 0
 
     def _step(
@@ -132,7 +173,9 @@ class _Loop:
         """Returns whether any process was interrupted, and whether any is out of time."""
         started = time.monotonic()
         sizes = [self.task.tokens(example) for example in batch]
+        self.is_updating = True
         share = self.updater.update(batch, sizes, self.progress.step, rate)
+        self.is_updating = False
         is_late = time.monotonic() - self.run.started >= 60 * (
             self.settings.max_minutes or math.inf
         )
@@ -142,6 +185,7 @@ class _Loop:
         loss, interrupted, out_of_time = shared.tolist()
         scaler = self.updater.scaler
         if math.isfinite(loss):
+            self.last_finite_step = self.progress.step
             self.window.append((loss, sum(sizes), time.monotonic() - started))
         elif not scaler.is_enabled() or scaler.get_scale() < 1:  # else the scaler may recover
             raise self._diverged(f"the loss is {loss}")
@@ -172,21 +216,44 @@ class _Loop:
     def _validate(self, **labels: Any) -> dict[str, float]:
         if not self.run.is_main:
             return {}
-        model = self.task.model.eval()
-        with torch.no_grad(), autocast(self.settings.device, self.settings.dtype):
+        with self._evaluating():
             metrics = {f"valid_{name}": value for name, value in self.task.validate().items()}
-        model.train()
+        if not all(map(math.isfinite, metrics.values())):
+            raise self._diverged("the validation loss is not finite")
+        if self.best:
+            self.best.offer(self.progress.step, metrics)
         if metrics:
             self._log(**metrics, **labels)
             figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
             self.run.say(f"Step {self.progress.step}: {figures}")
         return metrics
 
+    def _check_final_weights(self, batch: Sequence[Any]) -> None:
+        """No later step would show that the last update broke them."""
+        with self._evaluating():
+            loss = self.task.loss(self.task.model, batch[:1], batch[:1]).item() if len(batch) else 0
+        if not math.isfinite(loss):
+            raise self._diverged(f"the final loss is {loss}")
+        if not self.updater.has_updated():
+            raise InputError(
+                f"all {self.progress.step} steps overflowed in fp16 and were skipped, so nothing "
+                "was learnt; allow more steps, or pass --dtype fp32"
+            )
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.task.model.eval()
+        try:
+            with torch.no_grad(), autocast(self.settings.device, self.settings.dtype):
+                yield
+        except FloatingPointError as error:
+            raise self._diverged(str(error)) from None
+        self.task.model.train()
+
     def _save(self) -> None:
         run, settings, updater = self.run, self.settings, self.updater
         if self.saved_step == self.progress.step:
             return
-        self.saved_step = self.progress.step
         if not all(parameter.isfinite().all() for parameter in updater.parameters):
             raise self._diverged("the weights are not finite")
         if run.is_main:
@@ -195,31 +262,11 @@ class _Loop:
             state = asdict(self.progress) | extras
             checkpoints.save(run.folder, state, self.task.save, self.task.model, updater.optimizer)
             checkpoints.prune(run.folder, settings.save_every, settings.average)
+        self.saved_step = self.progress.step
 
     def _diverged(self, symptom: str) -> InputError:
+        self.run.note_divergence(self.last_finite_step)
         return InputError(
             f"training diverged at step {self.progress.step}: {symptom}. Earlier checkpoints are "
-            "intact; try a lower --learning-rate or a longer --warmup-steps"
+            "intact; add --resume, with a lower --learning-rate or a longer --warmup-steps"
         )
-
-
-@contextmanager
-def _catching_interrupts() -> Iterator[threading.Event]:
-    """A second Ctrl-C acts as usual. SIGTERM may come twice, from a scheduler and torchrun."""
-    event = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-
-    def note(number: int, _: object) -> None:
-        event.set()
-        if number == signal.SIGINT:
-            signal.signal(number, usual[number])
-
-    usual: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
-    for number in usual:
-        signal.signal(number, note)
-    try:
-        yield event
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)

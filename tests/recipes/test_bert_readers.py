@@ -1,8 +1,9 @@
 import pytest
 
-from fastformer.recipes.bert import conll
-from fastformer.recipes.bert.tables import Columns, read_table
-from fastformer.recipes.text_files import InputError
+from fastformer.recipes.bert import conll, metrics
+from fastformer.recipes.headers import Columns
+from fastformer.recipes.tables import read_table, stream_table
+from fastformer.recipes.text_files import InputError, Reading
 
 ROWS = [(('"Good," she said',), "1"), (("bad; très",), "0")]
 CSV = 'text,label\n"""Good,"" she said",1\nbad; très,0\n'
@@ -68,8 +69,8 @@ def test_a_quoted_field_may_be_long_and_hold_line_breaks(file, delimiter):
 def test_pairs_and_named_columns(file):
     path = file("index,question,sentence,label,Stars\n0,q,s,TRUE,5\n")
     assert rows(path) == [(("q", "s"), "true")]
-    assert rows(path, ["Sentence"], "stars") == [(("s",), "5")]
-    assert rows(file("id,text\n1,a\n"), [], None, False) == [(("a",), "")]
+    assert rows(path, ["Sentence"], ["stars"]) == [(("s",), "5")]
+    assert rows(file("id,text\n1,a\n"), [], (), False) == [(("a",), "")]
 
 
 @pytest.mark.parametrize(
@@ -87,13 +88,13 @@ def test_pairs_and_named_columns(file):
         ('text,label\na,1\n"open,0\nb,1\n', "line 3: a stray quote"),
         ("id,text,label\n1,a,1\nTotal,,1\n", "line 3: the text is empty"),
         ("id,label\n1,1\n", "line 1: .* no text column"),
-        ("text,label\n\na, \n", "line 3: the label is empty"),
         ('[\n{"text": "a", "label": 1}]', "is a JSON array"),
         (JSONL + '{"text": "a"', "line 4: not JSON"),
         (JSONL + "[1]", "line 4: each line must be a JSON object"),
         (JSONL + '{"text": "a"}', "line 4: no label column"),
-        (JSONL + '{"text": "a", "label": null}', "line 4: label must be .* not null"),
-        (JSONL + '{"text": NaN, "label": 1}', "line 4: text must be .* not NaN"),
+        (JSONL + '{"text": "a", "label": {}}', "line 4: label must be .* not an object"),
+        (JSONL + '{"text": ["a"], "label": 1}', "line 4: text must be a string"),
+        (JSONL + '{"text": NaN, "label": 1}', "line 4: the text is empty"),
         (JSONL + '{"text": "\\ud83d", "label": 1}', "line 4: .* surrogates"),
         (JSONL + '{"text": "a", "text_pair": "b", "label": 1}', "line 4: single texts are mixed"),
     ],
@@ -118,19 +119,19 @@ def test_no_row_is_swallowed_or_misread(file, text, message):
 
 def test_one_column_of_csv_is_quoted_as_csv(tmp_path):
     (tmp_path / "new.csv").write_text('Films\ntext\n"Good, warm"\n"One\ntwo"\nText\n')
-    found = [texts[0] for texts, _ in rows(tmp_path / "new.csv", (), None, False)]
+    found = [texts[0] for texts, _ in rows(tmp_path / "new.csv", (), (), False)]
     assert found == ["Good, warm", "One\ntwo", "Text"]
 
 
 def test_a_row_is_not_taken_for_the_header(file):
     path = file("id,body\n1,nice\n2,Review\n3,meh\n")
     with pytest.raises(InputError, match=r"line 1: .* pass --text-column"):
-        rows(path, (), None, False)
-    assert len(rows(path, ["body"], None, False)) == 3
+        rows(path, (), (), False)
+    assert len(rows(path, ["body"], (), False)) == 3
 
 
 def sentences(path, *columns):
-    return [sentence[1:] for sentence in conll.read_conll(path, conll.Columns(*columns))]
+    return [sentence[1:] for sentence in conll.read_conll(path, conll.Columns(*columns), Reading())]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +151,9 @@ def test_conll_as_people_have_it(file, text):
 def test_conll_columns(file):
     path = file("1\tNew York\tPROPN\t_\n2\tsat\tVERB\t_\n")
     assert sentences(path, 1, 2) == [(["New York", "sat"], ["PROPN", "VERB"])]
-    with pytest.raises(InputError, match="line 1: the first column numbers the words"):
+    with pytest.raises(InputError, match="line 1: column 1 numbers the words"):
         sentences(path)
-    assert sentences(file("a\nb\n\nc\n"), None, None) == [(["a", "b"], []), (["c"], [])]
+    assert sentences(file("a\nb\n\nc\n"), None, None, False) == [(["a", "b"], []), (["c"], [])]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +180,7 @@ def test_faults_in_conll(file, text, message):
     ],
 )
 def test_every_scheme_marks_the_same_entities(tags):
-    assert conll.entities(tags.split()) == {("a", 0, 1), ("a", 2, 2), ("b-c", 4, 4), ("a", 5, 5)}
+    assert metrics.entities(tags.split()) == {("a", 0, 1), ("a", 2, 2), ("b-c", 4, 4), ("a", 5, 5)}
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_every_scheme_marks_the_same_entities(tags):
     ["B_X I_X I_X O B_X B_X", "X-B X-I X-I O X-B X-B", "B I I O B B", "B-X M-X E-X O S-X S-X"],
 )
 def test_other_spellings_of_tags(tags):
-    assert {entity[1:] for entity in conll.entities(tags.split())} == {(0, 2), (4, 4), (5, 5)}
+    assert {entity[1:] for entity in metrics.entities(tags.split())} == {(0, 2), (4, 4), (5, 5)}
 
 
 def test_conllu_s_extra_nodes_are_not_words(file):
@@ -202,6 +203,44 @@ def test_a_no_break_space_is_a_word(file):
 def test_an_entity_counts_only_with_its_kind_its_ends_and_its_sentence():
     true = [["B-a", "I-a", "B-b"], ["B-a", "O", "B-a"], ["O"]]
     given = [["B-a", "O", "B-a"], ["O", "O", "I-a"], ["B-a"]]
-    assert conll.entity_scores(true, given) == {"f1": 25, "precision": 25, "recall": 25}
-    assert conll.entity_scores(true[1:2], given[1:2])["recall"] == 50
-    assert conll.entity_scores([["O"]], [["O"]])["f1"] == 0
+    assert metrics.entity_scores(true, given) == {"f1": 25, "precision": 25, "recall": 25}
+    assert metrics.entity_scores(true[1:2], given[1:2])["recall"] == 50
+    assert metrics.entity_scores([["O"]], [["O"]])["f1"] == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2\ta, b, c\n1\td\n",
+        '2,"a, b, c"\n1,d\n',
+        '"2"\t"a, b, c"\n"1"\t"d"\n',
+        "label\tsentence\n2\ta, b, c\n1\td\n",
+        "Reviews\nstars;text\n2;a, b, c\n1;d\n",
+    ],
+)
+def test_columns_by_number_lose_no_row_and_read_no_header(file, text):
+    assert rows(file(text), ["2"], ["1"]) == [(("a, b, c",), "2"), (("d",), "1")]
+    assert len(rows(file(text), ["2"], (), False)) == 2
+
+
+def test_a_number_that_is_a_name(file):
+    assert rows(file(",0,1\n0,good,x\n"), ["0"], ["1"]) == [(("good",), "x")]
+    assert rows(file("town,2019,2020\nOslo,good,x\n"), ["2019"], ["2020"]) == [(("good",), "x")]
+    with pytest.raises(InputError, match="line 1: found no column '3'"):
+        rows(file("good,x\n"), ["1"], ["3"])
+
+
+def test_newer_names_of_columns_yield_to_older_ones(file):
+    assert rows(file("text,words,class,score,tags\na,1,x,0.5,t\n")) == [(("a",), "x")]
+
+
+@pytest.mark.parametrize("text", ['text\tlabel\n"a\nb"\t1\nc\nd\t0\n', JSONL + "{\n" + JSONL])
+def test_only_the_bad_rows_are_skipped(file, text):
+    notes = []
+    records = list(stream_table(file(text), Columns(), Reading(None, True, notes.append)))
+    assert [r.texts[0] for r in records] in (["a\nb", "d"], [texts[0] for texts, _ in ROWS] * 2)
+    assert notes[-1].endswith("skipped 1 bad rows, the first on line 4")
+
+
+def test_a_comment_may_hold_a_tab(file):
+    assert sentences(file("# text = a\tb\n# from\tsomewhere\n" + CONLL)) == SENTENCES

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import sys
 
 import pytest
@@ -43,7 +45,7 @@ def test_empty_files(tmp_path, data):
         (b"fine\n" * 5000 + "Größe\n".encode("latin-1"), "line 5001: .* UTF-8 text at column 3"),
         ("a\nb".encode("utf-16")[:-1], "line 2: .* UTF-16"),
         (b"fine\n" * 9 + b"a\0b\n", "line 10"),
-        (gzip.compress(b"fine\n" * 5000)[:-9], "damaged gzip"),
+        (gzip.compress(b"fine\n" * 5000)[:-9], "damaged after line"),
     ],
     ids=["latin-1", "half a character", "binary", "cut gzip"],
 )
@@ -63,3 +65,45 @@ def test_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stream))
     assert list(read_lines("-")) == LINES
     assert not stream.closed
+
+
+@pytest.mark.parametrize("packed", [gzip.compress, bz2.compress, lzma.compress, bytes])
+@pytest.mark.parametrize("name", ["text", "text.gz"])
+def test_the_contents_decide_the_compression(tmp_path, name, packed):
+    (tmp_path / name).write_bytes(data := packed("\n".join(LINES).encode()))
+    assert list(read_lines(tmp_path / name)) == LINES
+    if packed is not bytes:
+        with pytest.raises(InputError, match="damaged"):
+            read(tmp_path, data[:-9])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["Привет, как дела", "مرحبا بالعالم", "😀 ok 😀", "£5 £6"])
+def test_unicode_without_a_mark(tmp_path, line, encoding):
+    assert read(tmp_path, f"{line}\n{line}\n".encode(encoding)) == [line, line]
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"), [("£5", "cp1252"), ("Да нет", "cp1251"), ("今天天气很好", "gbk")]
+)
+@pytest.mark.parametrize("plain_lines", [0, 1, 300_000])
+def test_a_legacy_encoding_is_named_and_never_guessed(tmp_path, line, encoding, plain_lines):
+    with pytest.raises(InputError, match=f"line {plain_lines + 1}: .* --encoding"):
+        read(tmp_path, ("fine\n" * plain_lines + f"{line}\n").encode(encoding))
+    assert list(read_lines(tmp_path / "text", encoding))[-1] == line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_unicode_stays_unicode_beside_a_legacy_file(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("Größe\n".encode(encoding))
+    assert list(read_lines(tmp_path / "text", "cp1252")) == ["Größe"]
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\n"])
+def test_the_limit_on_a_line(tmp_path, monkeypatch, end):
+    monkeypatch.setattr("fastformer.recipes.text_files.LONGEST_LINE", 10)
+    assert read(tmp_path, f"a\n{'b' * 10}{end}".encode()) == ["a", "b" * 10]
+    assert read(tmp_path, b"short\r" * 9) == ["short"] * 9
+    for line in ("b" * 11, "b" * 10 + "\r\rb"):
+        with pytest.raises(InputError, match="line 2: longer than the limit of 10"):
+            read(tmp_path, f"a\n{line}{end}".encode())

@@ -66,7 +66,7 @@ def log(folder):
 
 
 def crash():
-    raise MemoryError
+    raise SystemError
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -103,7 +103,7 @@ def test_running_out_of_time_before_the_rate_decays_is_reported(tmp_path, capsys
 
 def test_resuming_after_a_crash_logs_no_step_twice(tmp_path):
     fit(tmp_path / "whole", save_every=6)
-    with pytest.raises(MemoryError):
+    with pytest.raises(SystemError):
         fit(tmp_path / "broken", during={12: crash}, save_every=6)
     with open(tmp_path / "broken/metrics.jsonl", "a") as torn:
         torn.write('{"step": 1')
@@ -215,6 +215,6 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path):
-    with pytest.raises(MemoryError):
+    with pytest.raises(SystemError):
         fit(tmp_path, during={1: crash})
     assert fit(tmp_path)["valid_loss"] < 1

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fastformer.recipes.text_files import InputError
-from fastformer.recipes.translation.corpus import Corpus, ParallelText
+from fastformer.recipes.translation.corpus import Corpus
+from fastformer.recipes.translation.parallel import ParallelText
 from fastformer.recipes.translation.vocabulary import Vocabulary
 
 

@@ -5,7 +5,7 @@ import pickle
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -92,28 +92,49 @@ def _bare(name: str) -> str:
     return name.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix("bert.")
 
 
+def in_encoder(name: str) -> bool:
+    return _bare(name).startswith(_ENCODER_PARTS)
+
+
+class Misfit(NamedTuple):
+    resized: dict[str, str]  # weights that are stored in another shape, and a sentence on each
+    missing: list[str]  # these too
+    unused: list[str]
+
+    def notes(self, source: Source) -> list[str]:
+        new = f"{source} has no weights for {_some(self.missing)}; they are new, and need training"
+        spare = f"the model has no place for {_some(self.unused)} of {source}"
+        return [new] * bool(self.missing) + [spare] * bool(self.unused)
+
+
 @torch.no_grad()
-def load_weights(model: nn.Module, source: Source, ignore_mismatched_sizes: bool = False) -> None:
+def copy_weights(model: nn.Module, source: Source) -> Misfit:
+    """Copies those that fit, and reports the rest."""
     stored = {_bare(name): tensor for name, tensor in source.tensors().items()}
     loaded: set[Tensor] = set()  # a tied weight may be stored under either name
+    resized = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         tensor = stored.pop(_bare(name), None)
         if tensor is None:
             continue
         if tensor.shape == parameter.shape:
             loaded.add(parameter.copy_(tensor))
-        elif not ignore_mismatched_sizes:
-            raise FolderError(
-                f"{name} is {list(tensor.shape)} in {source}, but {list(parameter.shape)} in the "
-                "model; ignore_mismatched_sizes=True starts it afresh"
-            )
-    if not loaded:
+        else:
+            theirs, ours = list(tensor.shape), list(parameter.shape)
+            resized[name] = f"{name} is {theirs} in {source}, but {ours} in the model"
+    if not loaded and not resized:
         raise FolderError(f"{source} holds none of a BERT's weights; it has {_some(list(stored))}")
-    if missing := [name for name, weight in model.named_parameters() if weight not in loaded]:
-        message = f"{source} has no weights for {_some(missing)}; they are new, and need training"
-        warnings.warn(message, stacklevel=3)
-    if unused := [n for n in stored if n.startswith(_ENCODER_PARTS) and not n.endswith("_ids")]:
-        warnings.warn(f"the model has no place for {_some(unused)} of {source}", stacklevel=3)
+    missing = [name for name, weight in model.named_parameters() if weight not in loaded]
+    return Misfit(resized, missing, [n for n in stored if in_encoder(n) and not n.endswith("_ids")])
+
+
+def load_weights(model: nn.Module, source: Source, ignore_mismatched_sizes: bool = False) -> None:
+    misfit = copy_weights(model, source)
+    if misfit.resized and not ignore_mismatched_sizes:
+        first = next(iter(misfit.resized.values()))
+        raise FolderError(f"{first}; ignore_mismatched_sizes=True starts it afresh")
+    for note in misfit.notes(source):
+        warnings.warn(note, stacklevel=3)
 
 
 def _some(names: list[str], most: int = 10) -> str:

@@ -1,7 +1,8 @@
 """Text to WordPiece ids, and ids to padded batches. The splitting is the `tokenizers` library's."""
 
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from fastformer.models.bert.checkpoint import Source
 from fastformer.models.folders import FolderError, require
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+SPAN = 10_000  # characters at once: the library needs some 150 bytes for each
+_CHARACTERS_A_TOKEN = 6  # more than in most text, so that one span mostly gives enough tokens
 # transformers' name for each option of the normaliser, then the `tokenizers` library's
 _OPTIONS = {
     "do_lower_case": "lowercase",
@@ -88,7 +91,7 @@ class WordPieces:
         trainer = require("tokenizers").trainers.WordPieceTrainer(
             vocab_size=size, special_tokens=list(SPECIAL_TOKENS), show_progress=False
         )
-        backend.train_from_iterator(lines, trainer)
+        backend.train_from_iterator((s for line in lines for s in _spans(line, SPAN)), trainer)
         vocabulary = backend.get_vocab()
         return cls.of_vocabulary(sorted(vocabulary, key=vocabulary.get), lowercase=lowercase)
 
@@ -100,8 +103,18 @@ class WordPieces:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
         (folder / "tokenizer.json").write_text(self.backend.to_str(), "utf-8")
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [e.ids for e in self.backend.encode_batch(list(texts), add_special_tokens=False)]
+    def encode(self, texts: Sequence[str], enough: int | None = None) -> list[list[int]]:
+        """The ids of each text. Those of a longer one may stop anywhere past `enough`."""
+        size = _CHARACTERS_A_TOKEN * enough if enough else SPAN
+        found: list[list[int]] = [[] for _ in texts]
+        unread = [(ids, _spans(text, size)) for ids, text in zip(found, texts, strict=True)]
+        while unread:
+            due = [(ids, rest, span) for ids, rest in unread if (span := next(rest, None))]
+            encoded = self.backend.encode_batch_fast([d[2] for d in due], add_special_tokens=False)
+            for (ids, _, _), encoding in zip(due, encoded, strict=True):
+                ids += encoding.ids
+            unread = [(ids, rest) for ids, rest, _ in due if not enough or len(ids) <= enough]
+        return found
 
     def words(self, text: str | Sequence[str]) -> list[Word]:
         """A string is split at spaces and punctuation. A list of words is taken as it is."""
@@ -144,6 +157,13 @@ class WordPieces:
         real = positions < ends[:, 1:]
         types = (real & (positions >= ends[:, :1])).long()
         return {"input_ids": ids, "attention_mask": real, "token_type_ids": types}
+
+
+def _spans(text: str, size: int) -> Iterator[str]:
+    """Cut before white space, which no token spans, or else after SPAN characters without any."""
+    if len(text) <= size:
+        return iter([text])
+    return (match[0] for match in re.finditer(rf"(?s).{{1,{size}}}[^ \t\n]{{0,{SPAN}}}", text))
 
 
 def padded(rows: Sequence[list[int]], filler: int, device: torch.device) -> Tensor:

@@ -4,15 +4,14 @@ import random
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
 from fastformer.models.bert.model import IGNORED
 from fastformer.models.bert.tokenizer import Row, WordPieces
+from fastformer.recipes.blocks import text_blocks
 from fastformer.recipes.text_files import InputError
 
 _MASKED_SHARE, _AS_MASK, _AS_RANDOM = 0.15, 0.8, 0.1
-_LINES_AT_ONCE = 10_000
 
 
 class Pair(NamedTuple):
@@ -44,8 +43,7 @@ class Corpus:
         self.documents = array("q", [0])  # likewise, in sentences
         self.passages = array("q", [0])
         self.long_lines = 0
-        lines = iter(lines)
-        while block := list(islice(lines, _LINES_AT_ONCE)):
+        for block in text_blocks(lines, len):
             for line, ids in zip(block, tokenizer.encode(block), strict=True):
                 self._add(ids) if line.strip() else self._end(self.passages, self.documents)
         self._end(self.passages, self.documents)

@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.models.bert.checkpoint import Source
 from fastformer.models.bert.config import BertConfig
 from fastformer.models.bert.model import IGNORED, BertForPreTraining
 from fastformer.models.bert.tokenizer import WordPieces, padded
 from fastformer.recipes.bert import common
 from fastformer.recipes.bert.corpus import Corpus, Pair
+from fastformer.recipes.blocks import blocks
 from fastformer.recipes.run import Run
 from fastformer.recipes.text_files import InputError, read_lines
 
@@ -27,6 +29,7 @@ class Recipe:
     lowercase: bool
     batch_size: int
     max_length: int | None
+    encoding: str | None = None
 
 
 class Pretraining(common.BertTask[Pair]):
@@ -36,22 +39,33 @@ class Pretraining(common.BertTask[Pair]):
             {"model": start} if isinstance(start, str) else {"model": "new"} | start.to_dict()
         )
         facts |= {name: getattr(recipe, name) for name in ("lowercase", "batch_size", "max_length")}
-        facts["vocabulary"] = recipe.vocabulary and common.digest(read_lines(recipe.vocabulary))
-        run.depends_on(facts | {"text": common.digest(_lines(files))})
+        encoding, tokens = recipe.encoding, recipe.vocabulary
+        facts["vocabulary"] = tokens and str(common.Digest(read_lines(tokens, encoding)))
+        run.depends_on(facts | {"text": str(common.Digest(_lines(files, encoding)))})
+        self.validation_tokens = min(_VALIDATION_TOKENS, run.settings.micro_batch_tokens)
 
         if run.checkpoint or isinstance(start, str):
-            self.model, self.tokenizer = common.start_from(run, BertForPreTraining, str(start))
+            source = (
+                Source(run.checkpoint) if run.checkpoint else common.locate(str(start), run.say)
+            )
+            self.tokenizer = common.load_tokenizer(source)
+            self.model, notes = common.load_model(BertForPreTraining, source)
+            run.say(*notes)
         else:
             self.tokenizer = run.once(lambda: _vocabulary(recipe, start.vocab_size, files))
             sizes: Any = {"vocab_size": self.tokenizer.size, "pad_token_id": self.tokenizer.pad_id}
             self.model = BertForPreTraining(replace(start, **sizes))
         usual = min(128, self.model.config.max_position_embeddings)
-        limit = common.length_limit(self.model, recipe.max_length or usual, pairs=True)
-        self.corpus = Corpus(", ".join(map(str, files)), _lines(files), self.tokenizer, limit)
+        limit = common.length_limit(self.model.config, recipe.max_length or usual, pairs=True)
+        name = ", ".join(map(str, files))
+        self.corpus = Corpus(name, _lines(files, encoding), self.tokenizer, limit)
         run.say(self.corpus.summary)
-        self.valid = valid and Corpus(str(valid), read_lines(valid), self.tokenizer, limit)
+        self.valid = valid and Corpus(
+            str(valid), read_lines(valid, encoding), self.tokenizer, limit
+        )
         if self.valid:
             run.say(self.valid.summary)
+            self.metrics = ("masked_lm_loss", "next_sentence_accuracy")
 
     def batches(self, epoch: int) -> list[list[Pair]]:
         pairs = self.corpus.pairs(f"pairs {self.seed} {epoch}")
@@ -76,8 +90,8 @@ class Pretraining(common.BertTask[Pair]):
         surprisal = (counts.sum() / counts).log().to(self.model.device)
         pairs = self.valid.pairs("validation")
         loss = unigram_loss = right = 0.0
-        for rows in common.inference_batches((p.length for p in pairs), _VALIDATION_TOKENS):
-            inputs, is_random = self._inputs(self.valid, pairs[rows])
+        for batch in blocks(pairs, self.tokens, self.validation_tokens):
+            inputs, is_random = self._inputs(self.valid, batch)
             output, targets = self.model(**inputs), inputs["labels"][inputs["labels"] != IGNORED]
             loss += output.loss.item() * len(targets)
             unigram_loss += surprisal[targets].sum().item()
@@ -96,16 +110,16 @@ class Pretraining(common.BertTask[Pair]):
         return inputs, torch.tensor([int(pair.is_random) for pair in pairs], device=device)
 
 
-def _lines(files: Sequence[Path]) -> Iterator[str]:
+def _lines(files: Sequence[Path], encoding: str | None) -> Iterator[str]:
     for file in files:
-        yield from read_lines(file)
+        yield from read_lines(file, encoding)
         yield ""  # a file ends its last document
 
 
 def _vocabulary(recipe: Recipe, size: int, files: Sequence[Path]) -> WordPieces:
     if recipe.vocabulary is None:
-        return WordPieces.train(_lines(files), size, recipe.lowercase)
-    tokens = [line.strip() for line in read_lines(recipe.vocabulary)]
+        return WordPieces.train(_lines(files, recipe.encoding), size, recipe.lowercase)
+    tokens = [line.strip() for line in read_lines(recipe.vocabulary, recipe.encoding)]
     try:
         return WordPieces.of_vocabulary(tokens, lowercase=recipe.lowercase)
     except ValueError as error:

@@ -1,63 +1,22 @@
-"""Parallel text: checked as files, then held as two flat arrays of token ids."""
+"""Parallel text as two flat arrays of token ids."""
 
-import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from pathlib import Path
+from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastformer.recipes.text_files import InputError, read_lines
-from fastformer.recipes.translation.vocabulary import Vocabulary, tidy
+from fastformer.recipes.blocks import text_blocks
+from fastformer.recipes.text_files import InputError
+from fastformer.recipes.translation.parallel import ParallelText
+from fastformer.recipes.translation.vocabulary import Vocabulary
 
-_ENCODED_AT_ONCE = 10_000
-_MOST_VOCABULARY_PAIRS = 500_000
+_ENCODED_AT_ONCE = 2_000_000  # characters, of which only new words reach the tokenizer
 _MOST_CACHED_CHARACTERS = 20_000_000  # about 300 MB
 # Batches sorted exactly would teach each step one sentence length. Mixing costs no padding here.
 _LENGTH_JITTER = 0.25
-
-
-class ParallelText:
-    """Reads both files through on creation, so that any fault shows before the slow work."""
-
-    def __init__(self, source: Path, target: Path) -> None:
-        self.paths = source, target
-        lines, last_texts, self.digests = zip(*map(_survey, self.paths), strict=True)
-        self.lines = min(lines)
-        if lines[0] != lines[1] and last_texts[0] != last_texts[1]:  # blank ends may differ
-            raise InputError(
-                f"{source} has {lines[0]:,} lines and {target} has {lines[1]:,}; "
-                "each line must translate the same line of the other file"
-            )
-
-    def pairs(self) -> Iterator[tuple[str, str]]:
-        """Those with text on both sides."""
-        for source, target in zip(*map(read_lines, self.paths), strict=False):
-            if source.strip() and target.strip():
-                yield source, target
-
-    def sample(self) -> Iterator[str]:
-        """Sentences of both languages from all over the corpus, enough for a vocabulary."""
-        stride = -(-self.lines // _MOST_VOCABULARY_PAIRS)
-        for pair in islice(self.pairs(), 0, None, stride):
-            yield from pair
-
-
-def _survey(path: Path) -> tuple[int, int, str]:
-    """The lines, the last one with text, and a digest that the file's form does not affect."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} must be a regular file, since it is read more than once")
-    last, digest = 0, hashlib.sha256()
-    for number, line in enumerate(read_lines(path), 1):
-        if text := tidy(line):
-            last = number
-            digest.update(f"{number} {text}\n".encode())
-    if not last:
-        raise InputError(f"{path} has no text")
-    return number, last, f"sha256:{digest.hexdigest()[:16]}"
 
 
 class _WordEncoder:
@@ -97,22 +56,33 @@ class Sentences:
 class Corpus:
     def __init__(self, text: ParallelText, vocabulary: Vocabulary, max_length: int) -> None:
         encoder = _WordEncoder(vocabulary)
-        sides = [(array(encoder.type_code), array("i")) for _ in text.paths]
-        self.too_long, pairs, id_size = 0, text.pairs(), sides[0][0].itemsize
-        while chunk := list(islice(pairs, _ENCODED_AT_ONCE)):
-            for pair in zip(*map(encoder, zip(*chunk, strict=True)), strict=True):
-                if max(map(len, pair)) > max_length * id_size:
-                    self.too_long += 1
+        sides = [(array(encoder.type_code), array("i")) for _ in range(2)]
+        self.too_long: set[int] = set()  # places among the text's pairs
+        most_bytes = max_length * sides[0][0].itemsize
+        for block in text_blocks(
+            enumerate(text.pairs()), lambda x: sum(map(len, x[1])), _ENCODED_AT_ONCE
+        ):
+            hopeless = {
+                i
+                for i, pair in block
+                if any(vocabulary.surely_exceeds(s, max_length) for s in pair)
+            }
+            self.too_long |= hopeless
+            block = [(place, pair) for place, pair in block if place not in hopeless]
+            encoded = (encoder([pair[side] for _, pair in block]) for side in range(2))
+            for (place, _), *pair in zip(block, *encoded, strict=True):
+                if max(map(len, pair)) > most_bytes:
+                    self.too_long.add(place)
                     continue
                 for (ids, lengths), sentence in zip(sides, pair, strict=True):
                     ids.frombytes(sentence)
-                    lengths.append(len(sentence) // id_size)
+                    lengths.append(len(sentence) // ids.itemsize)
         self.source, self.target = (Sentences(*side) for side in sides)
         self.sizes = np.maximum(self.source.lengths, self.target.lengths)
-        blank = text.lines - len(self.sizes) - self.too_long
+        blank = text.lines - len(self.sizes) - len(self.too_long)
         self.summary = (
-            f"{text.paths[0]}, {text.paths[1]}: {len(self.sizes):,} pairs; skipped {blank:,} with "
-            f"a blank side and {self.too_long:,} longer than {max_length} tokens"
+            f"{text.name}: {len(self.sizes):,} pairs; skipped {blank:,} with "
+            f"a blank side and {len(self.too_long):,} longer than {max_length} tokens"
         )
         if not len(self.sizes):
             raise InputError(f"no pair is usable. {self.summary}")

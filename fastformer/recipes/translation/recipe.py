@@ -1,14 +1,23 @@
 """How each preset trains."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fastformer.models import TransformerConfig
 from fastformer.recipes.settings import Settings
 
 
 @dataclass(frozen=True)
+class Start:
+    """A trained model, which brings its sizes and its vocabulary."""
+
+    folder: Path
+    dropout: float | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
-    config: TransformerConfig  # its vocabulary size is an upper bound
+    config: TransformerConfig | Start  # a new model's vocabulary size is an upper bound
     settings: Settings
     batch_tokens: int  # a side, in each step, over all processes
     label_smoothing: float = 0.1
@@ -46,6 +55,16 @@ _BIG = replace(
     save_every=600,
     validate_every=3000,
     average=20,
+)
+# A trained model moves gently, whatever its size.
+FROM_MODEL = Settings(
+    learning_rate=2e-4,
+    betas=_PAPER.betas,
+    eps=_PAPER.eps,
+    epochs=3,
+    micro_batch_tokens=_BIG.micro_batch_tokens,
+    save_every=500,
+    validate_every=500,
 )
 RECIPES = {
     "tiny": Recipe(TransformerConfig.preset("tiny"), _TINY, batch_tokens=4096),

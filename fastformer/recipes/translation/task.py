@@ -8,11 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastformer.models import Transformer, folders
+from fastformer.recipes import checkpoints
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import Task
-from fastformer.recipes.translation.corpus import Corpus, ParallelText
-from fastformer.recipes.translation.recipe import Recipe
-from fastformer.recipes.translation.translator import Translator
+from fastformer.recipes.translation import translator
+from fastformer.recipes.translation.corpus import Corpus
+from fastformer.recipes.translation.parallel import ParallelText
+from fastformer.recipes.translation.recipe import Recipe, Start
 from fastformer.recipes.translation.vocabulary import Vocabulary, tidy
 
 _IGNORED = -100
@@ -28,28 +30,35 @@ class Translation(Task[int]):
         self, run: Run, recipe: Recipe, text: ParallelText, valid_text: ParallelText | None
     ) -> None:
         self.recipe, self.valid_text = recipe, valid_text
-        options = asdict(recipe)
-        del options["settings"]
+        self.validation_tokens = min(_VALIDATION_TOKENS, recipe.settings.micro_batch_tokens)
+        start, options = recipe.config, asdict(recipe)
+        del options["settings"], options["config"]
         digests = dict(zip(("source text", "target text"), text.digests, strict=True))
-        run.depends_on(options.pop("config") | options | digests)
-        if valid_text:
-            self.bleu = folders.require("sacrebleu").BLEU(lowercase=recipe.lowercase, force=True)
+        if isinstance(start, Start):
+            options |= {"model": str(start.folder), "dropout": start.dropout}
+        else:
+            options |= {"model": "new", **asdict(start)}
+        run.depends_on(options | digests)
 
         if run.checkpoint:
-            self.vocabulary = Vocabulary.load(run.checkpoint)
-            self.model = Transformer.from_pretrained(run.checkpoint)
+            self.model, self.vocabulary = translator.load(run.checkpoint)
+        elif isinstance(start, Start):
+            changes = {} if start.dropout is None else {"dropout": start.dropout}
+            folder = checkpoints.newest_model(start.folder, run.say)
+            self.model, self.vocabulary = translator.load(folder, **changes)
         else:
-            size = recipe.config.vocab_size
-            run.say(f"Learning a vocabulary of at most {size:,} tokens")
+            run.say(f"Learning a vocabulary of at most {start.vocab_size:,} tokens")
             self.vocabulary = run.once(
-                lambda: Vocabulary.train(text.sample(), size, recipe.lowercase)
+                lambda: Vocabulary.train(text.sample(), start.vocab_size, recipe.lowercase)
             )
-            self.model = Transformer(replace(recipe.config, vocab_size=len(self.vocabulary)))
+            self.model = Transformer(replace(start, vocab_size=len(self.vocabulary)))
         self.corpus = Corpus(text, self.vocabulary, recipe.max_length)
         run.say(self.corpus.summary)
         if valid_text:
             self.valid_corpus = Corpus(valid_text, self.vocabulary, recipe.max_length)
             run.say(self.valid_corpus.summary)
+            self.metrics, lowercase = ("bleu", "loss"), self.vocabulary.is_lowercase
+            self.bleu = folders.require("sacrebleu").BLEU(lowercase=lowercase, force=True)
 
     def batches(self, epoch: int) -> list[Any]:
         return self.corpus.batches(self.recipe.batch_tokens, (self.recipe.settings.seed, epoch))
@@ -68,12 +77,14 @@ class Translation(Task[int]):
         if self.valid_text is None:
             return {}
         corpus, total = self.valid_corpus, 0.0
-        batches: list[Any] = corpus.batches(_VALIDATION_TOKENS, [0])
+        batches: list[Any] = corpus.batches(self.validation_tokens, [0])
         for batch in batches:
             mean = self.model(**self._inputs(corpus, batch)).loss.item()
             total += mean * int(corpus.target.lengths[batch].sum())
-        sources, references = zip(*self.valid_text.pairs(), strict=True)
-        outputs = Translator(self.model, self.vocabulary)(sources)
+        pairs = enumerate(self.valid_text.pairs())
+        sources, references = zip(*(p for i, p in pairs if i not in corpus.too_long), strict=True)
+        tokens = self.recipe.settings.micro_batch_tokens
+        outputs = translator.Translator(self.model, self.vocabulary, batch_tokens=tokens)(sources)
         bleu = self.bleu.corpus_score(outputs, [[tidy(line) for line in references]])
         return {"loss": total / len(corpus.target.ids), "bleu": bleu.score}
 

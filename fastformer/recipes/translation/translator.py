@@ -2,12 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from fastformer.models import Transformer
+from fastformer.recipes.text_files import InputError
 from fastformer.recipes.translation.vocabulary import Vocabulary
+
+
+def load(folder: Path, **changes: Any) -> tuple[Transformer, Vocabulary]:
+    model, vocabulary = Transformer.from_pretrained(folder, **changes), Vocabulary.load(folder)
+    if len(vocabulary) > model.config.vocab_size:
+        raise InputError(
+            f"{folder} has a vocabulary of {len(vocabulary)} tokens, "
+            f"but embeddings for {model.config.vocab_size}"
+        )
+    return model, vocabulary
 
 
 @dataclass

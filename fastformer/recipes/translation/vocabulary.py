@@ -18,12 +18,17 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         tokenizer.encode_special_tokens = True  # "</s>" in a sentence is only text
+        self._longest_token = max(map(len, tokenizer.get_vocab()))  # in bytes
 
     def __len__(self) -> int:
         return self.tokenizer.get_vocab_size()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self.tokenizer,)
+
+    @property
+    def is_lowercase(self) -> bool:
+        return self.tokenizer.normalizer.normalize_str("A").endswith("a")
 
     @staticmethod
     def train(sentences: Iterable[str], size: int, lowercase: bool = False) -> "Vocabulary":
@@ -64,6 +69,11 @@ class Vocabulary:
         end = self.tokenizer.token_to_id(_SPECIAL_TOKENS[2])
         encodings = self.tokenizer.encode_batch_fast([tidy(text) for text in sentences])
         return [[*encoding.ids, end] for encoding in encodings]
+
+    def surely_exceeds(self, sentence: str, tokens: int) -> bool:
+        """Told without encoding, which takes some 150 bytes for each character."""
+        most = tokens * self._longest_token
+        return len(sentence) > most and len(tidy(sentence)) > most
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """One line each, whatever bytes the model chose."""
