@@ -14,6 +14,7 @@ from fastformer.nn.swapping import assign, fuse, logger
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_TORCH_ORIGINALS = {fused: stock for stock, fused in stacks.FUSED_CLASSES.items()}
 _WHAT_A_FLAG_NEEDS = {
     "skip_padding": "torch.nn.TransformerEncoder or encoder of the BERT family",
     "skip_logits": "language model of transformers' with its stock forward",
@@ -60,6 +61,10 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
             if skip_logits or not hasattr(fused, "skip_logits")
         }
         swapped.update(type(module).__name__ for module in modules if fuse(module, wanted))
+        for module in modules:
+            if stock := _TORCH_ORIGINALS.get(type(module)):
+                # torch.fx tells by this name which modules to call as they are.
+                assign(module, "__module__", stock.__module__, undo)
 
         idle_flags = []
         for name, value in flags.items():

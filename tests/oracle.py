@@ -129,6 +129,8 @@ def linear_cross_entropy(
     input, linear_weight, target, *, linear_bias=None, weight=None, ignore_index=None, **options
 ):
     logits = F.linear(input, linear_weight, linear_bias)
+    if softcap := options.pop("softcap", None):
+        logits = softcap * torch.tanh(logits / softcap)
     loss = F.cross_entropy(
         logits.reshape(-1, len(linear_weight)),
         target.reshape(-1, *target.shape[input.dim() - 1 :]),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastformer.backends import torch_cuda, tracing
+from fastformer.backends import switches, torch_cuda, tracing
 from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Kind
 
 # The kernel back ends that `auto` tries on each type of device, best first. Each is a folder of
@@ -71,6 +71,8 @@ def kernels(name: str) -> Backend:
 def settings(device: torch.device) -> Hashable:
     """All that a choice and its plan depend on, besides the call itself."""
     named = _setting.name
+    if named == "auto" and switches.asks_for_math():
+        return None
     if device.type == "cuda":
         # A choice made during a capture has had no first-use check, and must not outlive it.
         capturing = torch._C._cuda_isCurrentStreamCapturing()
@@ -121,6 +123,8 @@ def choose(
         return named, "named by use_backend"
     if uncovered:
         return "reference", uncovered
+    if reason := switches.why_torch_alone():
+        return "sdpa" if torch_can_run else "reference", reason
 
     refusals = []
     for name in _PREFERENCE.get(device.type, ()):
@@ -136,10 +140,16 @@ def choose(
     return "sdpa" if torch_can_run else "reference", reason
 
 
+def stands_aside(named: str) -> bool:
+    """Whether `auto` leaves every op to torch just now."""
+    return named == "auto" and switches.why_torch_alone() is not None
+
+
 def cpu_rounds_weights(named: str) -> bool:
     return named in ("auto", "cpu") and kernels("cpu").rounds_weights
 
 
 # What torch.compiler.assume_constant_result does, without the second that importing dynamo takes.
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+stands_aside._dynamo_marked_constant = True  # type: ignore[attr-defined]
 cpu_rounds_weights._dynamo_marked_constant = True  # type: ignore[attr-defined]

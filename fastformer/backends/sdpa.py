@@ -25,5 +25,5 @@ def attention(inputs: Inputs, options: Options) -> Tensor:
         dropout_p=options.dropout_p,
         is_causal=options.window_right == 0,
         scale=options.scale,
-        enable_gqa=inputs.query.shape[1] != inputs.key.shape[1],
+        enable_gqa=bool(inputs.query.shape[1] != inputs.key.shape[1]),
     )

@@ -67,18 +67,18 @@ def project_memory(body: Attention, layer: nn.Module, memory: Tensor) -> tuple[T
     """Cross-attention's keys and values, as [..., H, D]."""
     projected = _project(body.inputs[1:], layer, memory)
     key, value = projected if len(projected) == 2 else projected[0].chunk(2, -1)
-    head_shape = (-1, find(layer, body.head_size))
-    return key.unflatten(-1, head_shape), value.unflatten(-1, head_shape)
+    head_size = find(layer, body.head_size)
+    return leaves.split_heads(key, head_size), leaves.split_heads(value, head_size)
 
 
 def _attend(body: Attention, layer: nn.Module, x: Tensor, context: Context) -> Tensor:
     if context.call_attention is not None:
         return context.call_attention(body, x)
-    head_shape = (-1, find(layer, body.head_size))
+    head_size = find(layer, body.head_size)
     projected = _project(body.inputs[:1] if body.cross else body.inputs, layer, x)
     if len(projected) == 1 and not body.cross:
         projected = list(projected[0].chunk(3, -1))
-    heads = [tensor.unflatten(-1, head_shape) for tensor in projected]
+    heads = [leaves.split_heads(tensor, head_size) for tensor in projected]
 
     if context.cache is not None:
         out = context.cache.attend_to_memory(*heads) if body.cross else context.cache.attend(*heads)

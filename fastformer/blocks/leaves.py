@@ -8,6 +8,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -94,6 +95,13 @@ def project_each(x: Tensor, *projections: Any) -> list[Tensor]:
     """Under autocast, the plain projections share one cast of `x`."""
     cast = autocast(x, autocast_dtype(x.device))
     return [project(x if _weight_of(each) is None else cast, each) for each in projections]
+
+
+def split_heads(x: Tensor, head_size: int) -> Tensor:
+    """[..., H·D] as [..., H, D]. ONNX's tracer would fix the other sizes of an `unflatten`."""
+    if torch._C._get_tracing_state():
+        return x.reshape(*x.shape[:-1], -1, head_size)
+    return x.unflatten(-1, (-1, head_size))
 
 
 def normalize(x: Tensor, norm: Any) -> Tensor:

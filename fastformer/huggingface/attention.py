@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fastformer.backends.choice import named_backend, stands_aside
 from fastformer.blocks.layout import Cross, Layout
 from fastformer.huggingface.flattening import same_example
 from fastformer.huggingface.masks import describe, flattened
@@ -62,6 +64,19 @@ def attention_forward(
     else:
         keys = _layout_of_keys(module, query, key, attention_mask, is_causal, kwargs)
         if keys.cu_seqlens is None:
+            extras = position_bias, softcap, sinks
+            if (
+                stands_aside(named_backend())
+                and not return_weights
+                and all(each is None for each in extras)
+            ):
+                heads = (t.transpose(1, 2) for t in (query, key, value))
+                stock = {
+                    "dropout": options["dropout_p"],
+                    "scaling": scaling,
+                    "is_causal": is_causal,
+                }
+                return sdpa_attention_forward(module, *heads, attention_mask, **stock)
             queries = keys
         elif position_bias is None and sinks is None and not return_weights:
             queries = keys

@@ -22,6 +22,7 @@ from fastformer.huggingface.internals import attention_implementation, recorded_
 from fastformer.huggingface.masks import layout_of, padding_of
 from fastformer.huggingface.recording import is_unobserved
 from fastformer.huggingface.support import NAME
+from fastformer.ops.exporting import is_exporting
 
 activations.NAMES |= {
     stock_activations.GELUActivation: "gelu",
@@ -197,7 +198,7 @@ class Encoder(Part):
         return outputs
 
     def _packing(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Layout | None:
-        if attention_mask is None:
+        if attention_mask is None or is_exporting():
             return None
         if any(getattr(layer, "is_decoder", False) for layer in self.layer):
             warn_not_packed("the model is a decoder")

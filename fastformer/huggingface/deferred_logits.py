@@ -110,7 +110,9 @@ class DeferredLogits:
         # Autocast is the op's way to give an fp32 loss for half-precision weights.
         widened = dtype != weight.dtype and not autocast_dtype(rows.device)
         with torch.autocast(rows.device.type, weight.dtype) if widened else nullcontext():
-            return linear_cross_entropy(rows, weight, target, linear_bias=bias, **options)
+            return linear_cross_entropy(
+                rows, weight, target, linear_bias=bias, softcap=cap, **options
+            )
 
 
 def _run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -190,7 +192,7 @@ for _name, _function, _rule in (
     ("contiguous", Tensor.contiguous, lambda f: f),
     ("view", Tensor.view, _reshape),
     ("reshape", Tensor.reshape, _reshape),
-    ("tanh", Tensor.tanh, _no_rule),
+    ("tanh", Tensor.tanh, lambda f: f._replace(cap=1.0) if f.cap is None else None),
     ("__getitem__", operator.getitem, _index),
     ("__mul__", operator.mul, _multiply),
     ("__rmul__", operator.mul, _multiply),

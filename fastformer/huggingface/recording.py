@@ -39,7 +39,9 @@ def wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     asked = kwargs.get("output_attentions")
     if asked is None:
         asked = getattr(getattr(module, "config", None), "output_attentions", False)
-    if asked or (_ASKED in vars(module) and (vars(module)[_ASKED] or _has_users_hook(module))):
+    if asked or vars(module).get(_ASKED):
+        return True
+    if _ASKED in vars(module) and (_has_users_hook(module) or any(leaves.GLOBAL_HOOKS)):
         return True
     # GPT-2 and others do not hand the argument down, so only the hooks know.
     recording = any(name.endswith("attentions") for name in recorded_outputs())

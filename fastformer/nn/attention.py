@@ -1,5 +1,6 @@
 """`MultiheadAttention` on the fused attention kernels."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fastformer.blocks import leaves
 from fastformer.blocks.layout import Cross, Layout
+from fastformer.nn.swapping import adopt
 from fastformer.ops.arguments import check_shape, check_tensors
 from fastformer.ops.checking import watcher
 from fastformer.ops.linear import linear
@@ -16,6 +18,11 @@ from fastformer.ops.linear import linear
 
 class MultiheadAttention(nn.MultiheadAttention):
     """torch's module of this name. Pass `need_weights=False`, or the weights have to be built."""
+
+    @functools.wraps(nn.MultiheadAttention.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        adopt(self, {nn.MultiheadAttention: MultiheadAttention})
 
     def forward(
         self,
@@ -37,7 +44,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         unbatched = query.dim() == 2 and queries.cu_seqlens is None
         query, key, value = (
-            (t[None] if unbatched else t).unflatten(-1, (self.num_heads, self.head_dim))
+            leaves.split_heads(t[None] if unbatched else t, self.head_dim)
             for t in self._project(query, key, value)
         )
         if self.adds_keys:
@@ -147,7 +154,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             return attn_mask
         shape = (batch * self.num_heads, query_length, key_length)
         check_shape("attn_mask", attn_mask, shape, "batch × heads, queries, keys")
-        return attn_mask.unflatten(0, (batch, self.num_heads))
+        return attn_mask.view(batch, self.num_heads, query_length, key_length)
 
     def _add_key(self, rows: Tensor, learned: Tensor | None, layout: Layout) -> Tensor:
         axis = 0 if layout.time_major else 1

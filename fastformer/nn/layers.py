@@ -11,7 +11,7 @@ from fastformer.blocks.layout import Layout
 from fastformer.blocks.run import run
 from fastformer.blocks.spec import Attention, Block, FeedForward, Rate, Step, Weights
 from fastformer.nn.attention import MultiheadAttention
-from fastformer.nn.swapping import TORCH_BLOCKS
+from fastformer.nn.swapping import TORCH_BLOCKS, adopt
 from fastformer.ops.arguments import check_tensors
 
 _Masks = tuple[Any, Tensor | None, bool]  # the padding, the pair mask and the causal hint
@@ -45,7 +45,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     @functools.wraps(nn.TransformerEncoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.self_attn.__class__ = MultiheadAttention
+        adopt(self, FUSED_LAYERS)
 
     def forward(
         self,
@@ -67,7 +67,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     @functools.wraps(nn.TransformerDecoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.self_attn.__class__ = self.multihead_attn.__class__ = MultiheadAttention
+        adopt(self, FUSED_LAYERS)
 
     def forward(
         self,
@@ -87,6 +87,13 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         other = memory_key_padding_mask, memory_mask, memory_is_causal
         block = _DECODER[bool(self.norm_first)]
         return _run(self, block, {"tgt": tgt, "memory": memory}, own, other)
+
+
+FUSED_LAYERS: dict[type, type] = {
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
+    nn.TransformerDecoderLayer: TransformerDecoderLayer,
+}
 
 
 def has_own_blocks(layer: nn.Module, stock: type) -> bool:

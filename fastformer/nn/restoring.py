@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from typing import Any
 
 from torch import nn
@@ -34,6 +35,16 @@ def restore_module(module: nn.Module) -> None:
             for table in (hooks, *map(attributes.__getitem__, _HOOK_OPTIONS)):
                 table.pop(key, None)
     module.__class__ = stock
+
+
+def restore_for_scripting(module: nn.Module) -> nn.Module:
+    """torch.jit.script calls this as `__prepare_scriptable__`, and puts the result in the model."""
+    if BUILT not in vars(module):
+        warnings.warn(
+            "torch.jit.script needs torch's modules, so it undoes accelerate", stacklevel=1
+        )
+        restore_module(module)
+    return module
 
 
 def _without_twins(cls: type) -> type:

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.blocks.layout import Cross, Layout, warn_not_packed
-from fastformer.nn.attention import MultiheadAttention, check_mask, is_causal_mask
+from fastformer.nn.attention import check_mask, is_causal_mask
 from fastformer.nn.layers import (
+    FUSED_LAYERS,
     TransformerDecoderLayer,
     TransformerEncoderLayer,
     has_own_blocks,
     is_fused_attention,
 )
-from fastformer.nn.swapping import fuse
+from fastformer.nn.restoring import restore_for_scripting
+from fastformer.nn.swapping import adopt
 from fastformer.ops.arguments import check_shape, check_tensors
+from fastformer.ops.exporting import is_exporting
 
 # The mildest additive value in use for "masked". Its weight underflows to zero even in float64.
 _MASKED = -1e4
@@ -37,7 +40,7 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm, False, mask_check)
         self.enable_nested_tensor = enable_nested_tensor
-        _fuse_all(self.layers)
+        adopt(self, FUSED_CLASSES)
 
     def forward(
         self,
@@ -46,7 +49,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        may_pack = self.skip_padding and src_key_padding_mask is not None
+        may_pack = self.skip_padding and src_key_padding_mask is not None and not is_exporting()
         if not _all_fused(self.layers, TransformerEncoderLayer, nn.TransformerEncoderLayer):
             if may_pack:
                 warn_not_packed("a layer has its own forward")
@@ -71,7 +74,7 @@ class TransformerDecoder(nn.TransformerDecoder):
     @functools.wraps(nn.TransformerDecoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _fuse_all(self.layers)
+        adopt(self, FUSED_CLASSES)
 
     def forward(
         self,
@@ -84,7 +87,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        may_pack = self.skip_padding and tgt_key_padding_mask is not None
+        may_pack = self.skip_padding and tgt_key_padding_mask is not None and not is_exporting()
         packer = None
         if _all_fused(self.layers, TransformerDecoderLayer, nn.TransformerDecoderLayer):
             tgt_is_causal = is_causal_mask(tgt_mask) if tgt_is_causal is None else tgt_is_causal
@@ -164,22 +167,16 @@ class Transformer(nn.Transformer):
         with warnings.catch_warnings():  # about an inference path that is never taken here
             warnings.filterwarnings("ignore", "enable_nested_tensor is True")
             super().__init__(*args, **kwargs)
-        _fuse_all(self)
+        adopt(self, FUSED_CLASSES)
 
 
-FUSED_CLASSES: dict[type, type] = {
-    nn.MultiheadAttention: MultiheadAttention,
-    nn.TransformerEncoderLayer: TransformerEncoderLayer,
-    nn.TransformerDecoderLayer: TransformerDecoderLayer,
+FUSED_CLASSES = FUSED_LAYERS | {
     nn.TransformerEncoder: TransformerEncoder,
     nn.TransformerDecoder: TransformerDecoder,
     nn.Transformer: Transformer,
 }
-
-
-def _fuse_all(root: nn.Module) -> None:
-    for module in root.modules():
-        fuse(module, FUSED_CLASSES)
+for _twin in FUSED_CLASSES.values():
+    _twin.__prepare_scriptable__ = restore_for_scripting  # type: ignore[attr-defined]
 
 
 def _all_fused(layers: nn.ModuleList, fused: Any, stock: type) -> bool:

@@ -17,7 +17,7 @@ _COMPUTING_METHODS = ("forward", *TORCH_BLOCKS, "feed_forward_chunk", "ff_chunk"
 
 # What `restore` reads. Both are attributes of the module, so that copies and pickles keep them.
 REPLACED = "_fastformer_replaced"  # for each assigned name, its earlier entry in `vars`, if any
-BUILT = "_built_as_twin"  # set by the constructors of `fastformer.nn`
+BUILT = "_built_as_twin"  # on what the constructors of `fastformer.nn` made
 
 
 def fuse(module: nn.Module, fused_classes: dict[type, type]) -> bool:
@@ -39,6 +39,13 @@ def fuse(module: nn.Module, fused_classes: dict[type, type]) -> bool:
     else:
         module.__class__ = _combine(fused, original)
     return True
+
+
+def adopt(root: nn.Module, fused_classes: dict[type, type]) -> None:
+    """For constructors: swap modules for good, so that `restore` leaves them."""
+    for module in root.modules():
+        if fuse(module, fused_classes):
+            vars(module)[BUILT] = True
 
 
 def computes_as(module: nn.Module, stock: type) -> bool:

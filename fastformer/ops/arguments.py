@@ -11,6 +11,7 @@ MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FP32_MAX = torch.finfo(torch.float32).max
+_FP32_TINY = torch.finfo(torch.float32).tiny
 SEEDS = 2**62
 
 
@@ -96,6 +97,16 @@ def probability(name: str, value: Any) -> float:
     number = finite_number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value}")
+    return number
+
+
+def soft_cap(value: Any) -> float:
+    """0 for None."""
+    if value is None:
+        return 0.0
+    number = finite_number("softcap", value)
+    if number < _FP32_TINY:
+        raise ValueError(f"softcap must be None or positive in fp32, not {number}")
     return number
 
 

@@ -15,7 +15,6 @@ from fastformer.ops.checking import checked
 Window = tuple[int | None, int | None]
 
 _WIDEST_WINDOW = 2**30  # kernels add a position to a window's side in 32 bits
-_LEAST_SOFTCAP = torch.finfo(torch.float32).tiny
 
 
 def scaled_dot_product_attention(
@@ -427,14 +426,10 @@ def settle_options(
     """Checks what `attention` and `packed_attention` have in common."""
     left = _window_side("window's left side (None for unbounded)", left)
     right = _window_side("window's right side (None for unbounded)", right)
-    if softcap is not None:
-        softcap = arguments.finite_number("softcap", softcap)
-        if softcap < _LEAST_SOFTCAP:
-            raise ValueError(f"softcap must be None or positive in fp32, not {softcap}")
     return Options(
         window_left=left,
         window_right=0 if arguments.flag("causal", causal) else right,
         scale=_scale(scale, head_size),
-        softcap=softcap or 0.0,
+        softcap=arguments.soft_cap(softcap),
         dropout_p=arguments.probability("dropout_p", dropout_p),
     )

@@ -17,8 +17,10 @@ from fastformer.backends.reference.attention import (
     empty_outputs,
     formula,
     formula_with_weights,
+    packed_formula_for_export,
 )
 from fastformer.ops.arguments import contiguous, draw_seed
+from fastformer.ops.exporting import is_exporting
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
 _SCHEMA = (
@@ -49,8 +51,10 @@ def prepare(
         uncovered = "no kernel builds the matrix for return_weights"
     elif example.alibi_slopes is not None and _needs_grad(example.alibi_slopes):
         uncovered = _NO_SLOPE_GRADIENT
-    is_square = example.query.shape[2] == example.key.shape[2]
+    exporting = is_exporting()  # a graph meets other lengths, and ONNX's tracer refuses groups
+    is_square = not exporting and example.query.shape[2] == example.key.shape[2]
     torch_can_run = sdpa.can_express(request, is_square, example.bias)
+    torch_can_run = torch_can_run and not (exporting and request.heads != request.key_heads)
     chosen = choice.select(request.kind(), uncovered, torch_can_run)
 
     if not chosen.is_kernel():
@@ -58,6 +62,8 @@ def prepare(
 
         def fall_back(inputs: Inputs) -> Any:
             choice.trace_fallback(caller, chosen)
+            if exporting and inputs.cu_seqlens_q is not None:
+                return packed_formula_for_export(inputs, options)
             _check_all_offsets(inputs)
             return (sdpa.attention if chosen.backend == "sdpa" else plain)(inputs, options)
 

@@ -24,6 +24,7 @@ class ProjectedLoss(NamedTuple):
     class_weight: Tensor | None
     ignore_index: int
     label_smoothing: float
+    softcap: float  # 0 for none
     plan: Plan
 
     def count_rows(self) -> int | None:
@@ -114,7 +115,11 @@ class ProjectedLoss(NamedTuple):
             input, logits = _rows(self.input, start, end), _rows(buffer, 0, end - start)
             matmul(input, self.linear_weight.t(), logits, self.linear_bias)
             targets, scales = _rows(target, start, end), _rows(row_scale, start, end)
+            slopes = _cap(logits, self.softcap, bool(grads)) if self.softcap else None
             self.plan.forward(logits, targets, class_weight, scales, _rows(losses, start, end))
+            if slopes is not None:
+                logits.mul_(slopes)
+                del slopes  # before the next chunk makes its own
             if grad_input is not None:
                 matmul(logits, self.linear_weight, _rows(grad_input, start, end), full_range=True)
             if grad_weight is not None:
@@ -130,6 +135,13 @@ class ProjectedLoss(NamedTuple):
 def _rows(tensor: MaybeTensor, start: int, end: int) -> MaybeTensor:
     """Spares a small call, which has one chunk, the cost of making views."""
     return tensor if tensor is None or end - start == tensor.shape[0] else tensor[start:end]
+
+
+def _cap(logits: Tensor, softcap: float, gives_slopes: bool) -> Tensor | None:
+    """Caps in place, and gives the derivative if asked. Half dtypes round only once."""
+    curve = logits.to(torch.float32, copy=True).div_(softcap).tanh_()
+    torch.mul(curve, softcap, out=logits)
+    return curve.square_().neg_().add_(1) if gives_slopes else None
 
 
 def _fp16_boost(row_scale: Tensor, class_weight: Tensor | None) -> Tensor:

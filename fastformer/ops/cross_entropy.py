@@ -27,15 +27,21 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    options: Any = None,
 ) -> Tensor:
     """cross_entropy(linear(input, linear_weight, linear_bias), target), in chunks of rows.
 
     `input` is [..., D], `linear_weight` [C, D] and `target` int64 [...]. `weight` weighs the
     classes. Rows whose target is `ignore_index` (−100 by default) are never projected. Probability
-    targets and a weight of shape [C, d1, ..., D] run on the reference.
+    targets and a weight of shape [C, d1, ..., D] run on the reference. `softcap` turns each logit
+    z into softcap·tanh(z / softcap). `options` tune torch's function of this name, and are ignored.
     """
+    if options is not None and type(options).__name__ != "LinearCrossEntropyOptions":
+        kind = type(options).__name__
+        raise TypeError(f"options must be None or torch's LinearCrossEntropyOptions, not {kind}")
     tensors = input, linear_weight, linear_bias, target, weight
-    return checked(_check, tensors, (reduction, ignore_index, label_smoothing))(*tensors)
+    return checked(_check, tensors, (reduction, ignore_index, label_smoothing, softcap))(*tensors)
 
 
 def _check(
@@ -48,6 +54,7 @@ def _check(
     reduction: str,
     ignore_index: int | None,
     label_smoothing: float,
+    softcap: float | None,
 ) -> Callable[..., Tensor]:
     required = {"input": input, "linear_weight": linear_weight, "target": target}
     arguments.check_tensors(required, {"linear_bias": linear_bias, "weight": weight})
@@ -59,6 +66,7 @@ def _check(
         raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
     label_smoothing = arguments.probability("label_smoothing", label_smoothing)
     ignored = -100 if ignore_index is None else arguments.integer("ignore_index", ignore_index)
+    cap = arguments.soft_cap(softcap)
 
     uncovered = None
     if target.is_floating_point():
@@ -91,9 +99,9 @@ def _check(
         tensors = input, matrix, bias, target if uncovered else target.long(), weight
         if forward is None:
             choice.trace_fallback(OP, chosen)
-            loss = formula(*tensors, reduction, ignored, label_smoothing)
+            loss = formula(*tensors, reduction, ignored, label_smoothing, cap)
         else:
-            loss = forward(*tensors, ignored, label_smoothing, plan, reduction, wanted)[0]
+            loss = forward(*tensors, ignored, label_smoothing, cap, plan, reduction, wanted)[0]
         if reduction == "none":
             loss = loss.reshape((*batch, *loss.shape[1:]))
         return as_dtype(loss, dtype) if half is None else loss
@@ -211,7 +219,7 @@ def _fill_gradients(grads: Outputs, *args: Any) -> None:
 
 _JOB_SCHEMA = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? class_weight, "
-    "int ignore_index, float label_smoothing, str backend"
+    "int ignore_index, float label_smoothing, float softcap, str backend"
 )
 FORWARD = Operator(
     OP,

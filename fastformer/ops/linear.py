@@ -14,7 +14,8 @@ from fastformer.ops.operator import Operator, Outputs
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.is_cpu and choice.named_backend() in ("auto", "cpu"):
+    named = choice.named_backend()
+    if x.is_cpu and named in ("auto", "cpu") and not choice.stands_aside(named):
         dtype = autocast_dtype(x.device)
         x, bias = autocast(x, dtype), autocast(bias, dtype)
         uncast = x.dtype == dtype and needs_no_cast(weight, dtype)

@@ -17,6 +17,7 @@ HEADS = {
     "tied weights": ("gpt2", "ForCausalLM", {}),
     "a factor": ("cohere", "ForCausalLM", GROUPED | {"logit_scale": 0.3}),
     "a divisor": ("granite", "ForCausalLM", GROUPED | {"logits_scaling": 4.0}),
+    "a soft cap": ("gemma2", "ForCausalLM", {"final_logit_softcapping": 0.7}),
     "a second loss": ("gpt_oss", "ForCausalLM", {"output_router_logits": True}),
     "scaled states": ("t5", "ForSeq2SeqLM", {}),
     "a bias of the model's": ("bart", "ForSeq2SeqLM", {}),
@@ -99,7 +100,7 @@ def test_half_precision_gives_the_stock_dtype(kind):
     assert kind == "bart" or ours != ours.bfloat16()
 
 
-@pytest.mark.parametrize("case", ["a divisor", "a bias of the model's"])
+@pytest.mark.parametrize("case", ["a soft cap", "a bias of the model's"])
 def test_compiles_as_one_graph(case):
     kind, head, settings = HEADS[case]
     layers = ["encoder_layers", "decoder_layers"] if kind == "bart" else ["num_hidden_layers"]
@@ -167,7 +168,7 @@ def in_place(logits):
         (lambda z: z[:, :-1, :].contiguous().float(), True),
         (lambda z: z[torch.tensor([[True, False, True]] * 2)], True),
         (lambda z: 3 * (z + torch.arange(VOCABULARY) / 9) / 2, True),
-        (lambda z: torch.tanh(z * 2) * 5, False),
+        (lambda z: torch.tanh(z * 2) * 5, True),
         (lambda z: z.tanh().tanh(), False),
         (lambda z: z * 2 + torch.ones(VOCABULARY), False),
         (lambda z: z * -1, False),

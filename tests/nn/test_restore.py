@@ -67,6 +67,21 @@ def test_a_parametrisation_stays(when):
     assert type(attention) is nn.MultiheadAttention
 
 
+@pytest.mark.parametrize("clone", CLONES)
+def test_what_was_built_from_our_modules_was_not_accelerated(clone):
+    built = nn.ModuleList(
+        [
+            ff.nn.MultiheadAttention(8, 2),
+            ff.nn.Transformer(8, 2, 1, 1, 8),
+            ff.nn.TransformerEncoder(Labelled(8, 2, 8), 1),
+            nn.TransformerDecoder(ff.nn.TransformerDecoderLayer(8, 2, 8), 1),
+        ]
+    )
+    model = ff.restore(CLONES[clone](accelerated(built, skip_padding=True)))
+    assert classes(model) == classes(built)
+    assert [set(vars(m)) for m in model.modules()] == [set(vars(m)) for m in built.modules()]
+
+
 def test_our_own_models_stay():
     model = ff.models.Transformer(ff.models.TransformerConfig.preset("tiny"))
     before = classes(model)

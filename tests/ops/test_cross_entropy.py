@@ -39,7 +39,33 @@ def test_every_option_over_several_chunks(backend, dtype, reduction):
     check_loss(input, linear_weight, target, reduction=reduction, **options)
 
 
+@each_reduction
+@pytest.mark.usefixtures("chunks_of_eight")
+def test_a_soft_cap_over_several_chunks(backend, dtype, reduction):
+    input, linear_weight, target = loss_inputs(backend, (3, 9), dtype=dtype)
+    target[:, ::4] = -100
+    options = {"linear_bias": backend.randn(131, dtype=dtype, std=3), "label_smoothing": 0.1}
+    check_loss(input, linear_weight, target, reduction=reduction, softcap=2.0, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "error"),
+    [("softcap", 0, ValueError), ("softcap", "30", TypeError), ("options", {}, TypeError)],
+)
+def test_a_wrong_cap_or_options_are_named(backend, name, wrong, error):
+    with pytest.raises(error, match=f"^{name} must be"):
+        ff.linear_cross_entropy(*loss_inputs(backend, (3,)), **{name: wrong})
+
+
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="an older torch")
+def test_torchs_options_change_nothing(backend):
+    inputs, options = loss_inputs(backend, (9,)), torch.nn.LinearCrossEntropyOptions()
+    loss = ff.linear_cross_entropy(*inputs, options=options)
+    assert torch.equal(loss, ff.linear_cross_entropy(*inputs))
+
+
 OPTIONS = {
+    "saturated-cap": lambda b: {"linear_bias": b.randn(131, std=300), "softcap": 30.0},
     "plain": lambda b: {},
     "bias": lambda b: {"linear_bias": b.randn(131)},
     "class-weights": lambda b: {"weight": class_weights(b)},

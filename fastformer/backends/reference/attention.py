@@ -164,18 +164,41 @@ def formula(inputs: Inputs, options: Options) -> Tensor:
     return F.pad(torch.cat(pieces), (0, 0, 0, 0, *outside))
 
 
-def formula_with_weights(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+def packed_formula_for_export(inputs: Inputs, options: Options) -> Tensor:
+    """All the tokens as one masked row, since a graph cannot loop over the offsets."""
+
+    def locate(tokens: Tensor, offsets: Any) -> tuple[Tensor, Tensor]:
+        """Each token's sequence, counted from 1, and its place counted back from that one's end."""
+        rows = torch.arange(tokens.shape[0], device=tokens.device)
+        sequence = (rows[:, None] >= offsets).long().sum(1)
+        return sequence, rows - torch.cat([offsets, offsets[-1:]])[sequence]
+
+    query_sequence, query_place = locate(inputs.query, inputs.cu_seqlens_q)
+    key_sequence, key_place = locate(inputs.key, inputs.cu_seqlens_k)
+    mask = (query_sequence[:, None] == key_sequence) & (key_sequence > 0) & (key_place < 0)
+    query, key, value = (tokens.transpose(0, 1)[None] for tokens in inputs[:3])
+    row = inputs._replace(query=query, key=key, value=value, mask=mask)
+    return formula_with_weights(row, options, key_place - query_place[:, None])[0][0].transpose(
+        0, 1
+    )
+
+
+def formula_with_weights(
+    inputs: Inputs, options: Options, ahead: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`ahead` is j − p for each pair, where the lengths do not give it."""
     o, dtype = options, inputs.query.dtype
     query, key, value = widen(inputs.query), widen(inputs.key), widen(inputs.value)
     if query.shape[1] != key.shape[1]:
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
-    query_length, key_length = query.shape[2], key.shape[2]
-    position = torch.arange(query_length, device=query.device)[:, None]
-    if not o.top_left:
-        position = position + (key_length - query_length)
-    ahead = torch.arange(key_length, device=query.device) - position
+    if ahead is None:
+        query_length, key_length = query.shape[2], key.shape[2]
+        position = torch.arange(query_length, device=query.device)[:, None]
+        if not o.top_left:
+            position = position + (key_length - query_length)
+        ahead = torch.arange(key_length, device=query.device) - position
     allowed = torch.ones_like(ahead, dtype=torch.bool)
     if o.window_left != UNBOUNDED:
         allowed = allowed & (ahead >= -o.window_left)
@@ -191,7 +214,7 @@ def formula_with_weights(inputs: Inputs, options: Options) -> tuple[Tensor, Tens
     key, value = key.where(key_is_seen, 0), value.where(key_is_seen, 0)
 
     with _without_autocast(query.device):
-        scores = query @ key.mT * o.scale
+        scores = query @ key.transpose(2, 3) * o.scale
         if o.softcap:
             scores = o.softcap * torch.tanh(scores / o.softcap)
         if inputs.bias is not None:

@@ -58,12 +58,15 @@ def formula(
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
+    softcap: float = 0.0,
 ) -> Tensor:
     """`input` is [N, D] and `linear_weight` [C, d1, ..., D]. The loss is at least fp32."""
     flat_bias = None if linear_bias is None else linear_bias.flatten()
     logits = widen(F.linear(input, linear_weight.flatten(0, -2), flat_bias))
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
     return F.cross_entropy(
-        logits.unflatten(1, linear_weight.shape[:-1]),
+        logits.reshape(logits.shape[0], *linear_weight.shape[:-1]),
         target.to(logits.dtype) if target.is_floating_point() else target,
         None if class_weight is None else class_weight.to(logits.dtype),
         reduction=reduction,

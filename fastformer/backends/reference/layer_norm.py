@@ -93,7 +93,8 @@ def formula(
     if residual is not None:
         total = total + residual
     weight, bias = (None if t is None else t.to(total.dtype) for t in (weight, bias))
-    return F.layer_norm(total, x.shape[-1:], weight, bias, eps).to(dtype), total.to(dtype)
+    width = int(x.shape[-1])  # a constant, even under the tracer
+    return F.layer_norm(total, (width,), weight, bias, eps).to(dtype), total.to(dtype)
 
 
 def trial(t: Trial) -> None:
