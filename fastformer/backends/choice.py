@@ -71,7 +71,7 @@ def kernels(name: str) -> Backend:
 def settings(device: torch.device) -> Hashable:
     """All that a choice and its plan depend on, besides the call itself."""
     named = _setting.name
-    if named == "auto" and switches.asks_for_math():
+    if not torch._C._get_flash_sdp_enabled() and stands_aside(named):  # the first is quicker
         return None
     if device.type == "cuda":
         # A choice made during a capture has had no first-use check, and must not outlive it.

@@ -17,16 +17,12 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
-def asks_for_math() -> bool:
-    """As under `sdpa_kernel(SDPBackend.MATH)`, which is how programs get second derivatives."""
-    fused = torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()
-    return not fused and torch._C._get_math_sdp_enabled()
-
-
 def why_torch_alone() -> str | None:
     if is_exporting():
         return "a graph is being exported"
-    if asks_for_math():
+    # As under sdpa_kernel(SDPBackend.MATH), which is how programs get second derivatives.
+    fused = torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()
+    if not fused and torch._C._get_math_sdp_enabled():
         return "torch's fused attention is switched off"
     # torch's counter and those modelled on it know torch's ops alone.
     for index in range(torch._C._len_torch_dispatch_stack()):

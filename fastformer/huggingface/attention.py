@@ -70,13 +70,9 @@ def attention_forward(
                 and not return_weights
                 and all(each is None for each in extras)
             ):
-                heads = (t.transpose(1, 2) for t in (query, key, value))
-                stock = {
-                    "dropout": options["dropout_p"],
-                    "scaling": scaling,
-                    "is_causal": is_causal,
-                }
-                return sdpa_attention_forward(module, *heads, attention_mask, **stock)
+                heads = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+                stock = options["dropout_p"], scaling, is_causal
+                return sdpa_attention_forward(module, *heads, attention_mask, *stock)
             queries = keys
         elif position_bias is None and sinks is None and not return_weights:
             queries = keys

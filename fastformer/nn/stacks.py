@@ -176,7 +176,7 @@ FUSED_CLASSES = FUSED_LAYERS | {
     nn.Transformer: Transformer,
 }
 for _twin in FUSED_CLASSES.values():
-    _twin.__prepare_scriptable__ = restore_for_scripting  # type: ignore[attr-defined]
+    _twin.__prepare_scriptable__ = restore_for_scripting  # type: ignore[union-attr]
 
 
 def _all_fused(layers: nn.ModuleList, fused: Any, stock: type) -> bool:
