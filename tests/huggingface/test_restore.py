@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer import acceleration
 from tests.huggingface.models import batch, build, masked_batch, transformers
 from tests.nn.test_restore import CLONES
 from tests.nn.twins import accelerated, assert_untouched
@@ -32,6 +33,15 @@ def test_nothing_of_ours_remains(kind, head, attention, clone):
     model = ff.restore(CLONES[clone](fused))
     assert_untouched(model, stock)
     assert torch.equal(model(**inputs).logits, expected.logits)
+
+
+@pytest.mark.parametrize("kind", ["falcon", "llama"])
+def test_a_swap_that_fails_at_its_last_step_leaves_nothing(kind, monkeypatch):
+    model, stock = (build(kind, "ForCausalLM") for _ in range(2))
+    monkeypatch.setattr(acceleration, "_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ff.accelerate(model, skip_padding=True, skip_logits=True)
+    assert_untouched(model, stock)
 
 
 def test_each_tower_gets_its_own_name_back():
