@@ -38,6 +38,7 @@ def attention(
     dropout_p=0.0,
     scale=None,
     return_weights=False,
+    relative_bias=None,
     keep=None,
 ):
     if query.dim() > 2 and key.dim() > 2 and 1 < key.shape[-3] < query.shape[-3]:
@@ -53,6 +54,9 @@ def attention(
         scores = torch.tanh(scores / softcap) * softcap
     if bias is not None:
         scores = scores + bias
+    if relative_bias is not None:
+        radius = relative_bias.shape[1] // 2
+        scores = scores + relative_bias[:, (j - p).clamp(-radius, radius) + radius]
     if alibi_slopes is not None:
         scores = scores - alibi_slopes[:, None, None] * (p - j).abs()
 

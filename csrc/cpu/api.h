@@ -46,6 +46,7 @@ struct AttentionProblem {
   bool top_left;
   float scale, softcap;
   Dropout dropout;
+  Tensor relative_bias;
 };
 
 struct AttentionOutputs {
@@ -54,7 +55,7 @@ struct AttentionOutputs {
 };
 
 struct AttentionGradients {
-  Tensor out, query, key, value, bias;
+  Tensor out, query, key, value, bias, relative_bias;
 };
 
 struct LayerNormProblem {

@@ -89,13 +89,16 @@ py::class_<Plan> bind_plan(py::module_& module, const char* name) {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace ff;
+  using namespace py::literals;
   torch = new Torch;
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("column_sums", column_sums)
       .def("matmul", matmul)
       .def("spin_multiply_adds", spin_multiply_adds);
   bind_plan<AttentionPlan, Index, Index, bool, float, float, Rate>(module, "AttentionPlan")
-      .def("backward", &AttentionPlan::backward);
+      .def("backward", &AttentionPlan::backward, "inputs"_a, "out"_a, "remainder"_a, "stats"_a,
+           "grad_out"_a, "grad_query"_a, "grad_key"_a, "grad_value"_a, "grad_bias"_a,
+           "grad_relative_bias"_a = py::none());
   bind_plan<LayerNormPlan, Index, float, Rate>(module, "LayerNormPlan")
       .def("backward", &LayerNormPlan::backward);
   bind_plan<ActivationPlan, Index, std::string, Rate>(module, "ActivationPlan")

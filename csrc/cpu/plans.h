@@ -39,11 +39,12 @@ struct AttentionPlan {
 
   void backward(const py::tuple& inputs, Object out, Object remainder, Object stats,
                 Object grad_out, Object grad_query, Object grad_key, Object grad_value,
-                Object grad_bias) const {
+                Object grad_bias, Object grad_relative_bias) const {
     call(kernels.attention_backward, problem(inputs),
          AttentionOutputs{heads(out), heads(remainder), heads(stats)},
          AttentionGradients{heads(grad_out), result(heads(grad_query)), result(heads(grad_key)),
-                            result(heads(grad_value)), to_tensor(grad_bias)});
+                            result(heads(grad_value)), to_tensor(grad_bias),
+                            to_tensor(grad_relative_bias)});
   }
 
  private:
@@ -60,10 +61,21 @@ struct AttentionPlan {
 
   AttentionProblem problem(const py::tuple& inputs) const {
     const auto in = inputs.begin();
-    return {heads(in[0]),     heads(in[1]),           heads(in[2]),     to_tensor(in[3]),
-            to_tensor(in[4]), to_tensor(in[5]),       to_tensor(in[6]), to_tensor(in[7]),
-            window_left,      window_right,           top_left,         scale,
-            softcap,          to_dropout(in[8], rate)};
+    return {heads(in[0]),
+            heads(in[1]),
+            heads(in[2]),
+            to_tensor(in[3]),
+            to_tensor(in[4]),
+            to_tensor(in[5]),
+            to_tensor(in[6]),
+            to_tensor(in[7]),
+            window_left,
+            window_right,
+            top_left,
+            scale,
+            softcap,
+            to_dropout(in[8], rate),
+            inputs.size() > 11 ? to_tensor(in[11]) : Tensor{}};
   }
 };
 

@@ -282,7 +282,7 @@ class Attention:
         seed = None if self.seed is None else run.seeds[self.seed]
         terms = keys.mask, keys.bias, None, queries.cu_seqlens, keys.cu_seqlens, seed
         return attention.Inputs._make(
-            (query, key, value, *terms, queries.length, keys.length)
+            (query, key, value, *terms, queries.length, keys.length, None)
         ), rest
 
     def _heads(

@@ -104,6 +104,7 @@ def attention(
     dropout_p: float = ...,
     scale: float | None = ...,
     return_weights: Literal[False] = ...,
+    relative_bias: Tensor | None = ...,
 ) -> Tensor: ...
 
 
@@ -122,6 +123,7 @@ def attention(
     dropout_p: float = ...,
     scale: float | None = ...,
     return_weights: Literal[True],
+    relative_bias: Tensor | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -139,6 +141,7 @@ def attention(
     dropout_p: float = 0.0,
     scale: float | None = None,
     return_weights: bool = False,
+    relative_bias: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over [B, H, L, D] tensors with any strides; fewer key heads means grouped queries.
 
@@ -153,8 +156,10 @@ def attention(
         softcap: turns a scaled score s into softcap·tanh(s / softcap), before any bias.
         scale: 1/√D by default.
         return_weights: also return the probabilities [B, H, Lq, Lk], after dropout.
+        relative_bias: [H, 2R + 1], in the query's dtype or fp32; adds its element
+            [h, R + clamp(j − p, −R, R)].
     """
-    tensors = query, key, value, mask, bias, alibi_slopes
+    tensors = query, key, value, mask, bias, alibi_slopes, relative_bias
     options = return_weights, causal, *_sides(window), softcap, dropout_p, scale
     return checked(_check_dense, tensors, options)(*tensors)
 
@@ -167,10 +172,12 @@ def _check_dense(
     mask: Tensor | None,
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
+    relative_bias: Tensor | None,
     return_weights: bool,
     *options: Any,
 ) -> Callable[..., Any]:
-    optional = {"mask": mask, "bias": bias, "alibi_slopes": alibi_slopes}
+    optional = {"mask": mask, "bias": bias}
+    optional |= {"alibi_slopes": alibi_slopes, "relative_bias": relative_bias}
     dtype = _check_inputs(query, key, value, optional)
     _check_heads(query, key, value, ("batch", "heads", "length", "size"))
     if key.shape[0] != query.shape[0]:
@@ -184,18 +191,25 @@ def _check_dense(
     if bias is not None:
         _check_broadcasts("bias", bias, scores)
         _check_bias("bias", bias, dtype)
-    example = query, key, value, mask, bias, alibi_slopes
+    example = query, key, value, mask, bias, alibi_slopes, relative_bias
     _check_slopes(alibi_slopes, query)
+    _check_table(relative_bias, query, dtype)
     settled = settle_options(query.shape[-1], *options)
     return _prepare(eager, "attention", dtype, _dense, example, settled, bool(return_weights))
 
 
 def _dense(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any, slopes: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any, slopes: Any, table: Any
 ) -> Inputs:
     mask = mask if mask is None else _with_rank(mask, 4)
     bias = bias if bias is None else _with_rank(bias, 4)
-    return Inputs(query, key, value, mask, bias, slopes if slopes is None else slopes.contiguous())
+    slopes = slopes if slopes is None else slopes.contiguous()
+    table = table if table is None else _widened(table)
+    return Inputs(query, key, value, mask, bias, slopes, None, None, None, 0, 0, table)
+
+
+def _widened(table: Tensor) -> Tensor:
+    return arguments.as_dtype(table, torch.promote_types(table.dtype, torch.float32)).contiguous()
 
 
 def packed_attention(
@@ -213,6 +227,7 @@ def packed_attention(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    relative_bias: Tensor | None = None,
 ) -> Tensor:
     """Attention within each sequence of [tokens, H, D] tensors, with the options of `attention`.
 
@@ -223,7 +238,7 @@ def packed_attention(
     if cu_seqlens_k is None:
         cu_seqlens_k = cu_seqlens_q
         max_seqlen_k = max_seqlen_q if max_seqlen_k is None else max_seqlen_k
-    tensors = query, key, value, alibi_slopes, cu_seqlens_q, cu_seqlens_k
+    tensors = query, key, value, relative_bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k
     options = max_seqlen_q, max_seqlen_k, causal, *_sides(window), softcap, dropout_p, scale
     return checked(_check_packed, tensors, options)(*tensors)
 
@@ -233,6 +248,7 @@ def _check_packed(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    relative_bias: Tensor | None,
     alibi_slopes: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
@@ -241,7 +257,8 @@ def _check_packed(
     *options: Any,
 ) -> Callable[..., Tensor]:
     offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    dtype = _check_inputs(query, key, value, {"alibi_slopes": alibi_slopes})
+    optional = {"alibi_slopes": alibi_slopes, "relative_bias": relative_bias}
+    dtype = _check_inputs(query, key, value, optional)
     arguments.check_tensors({"query": query} | offsets, {})
     _check_heads(query, key, value, ("tokens", "heads", "size"))
     for name, tensor in offsets.items():
@@ -253,16 +270,18 @@ def _check_packed(
     longest_q = 0 if max_seqlen_q is None else arguments.count("max_seqlen_q", max_seqlen_q)
     longest_k = 0 if max_seqlen_k is None else arguments.count("max_seqlen_k", max_seqlen_k)
 
-    def arrange(query: Tensor, key: Tensor, value: Tensor, *vectors: Any) -> Inputs:
+    def arrange(query: Tensor, key: Tensor, value: Tensor, table: Any, *vectors: Any) -> Inputs:
         slopes, queries, keys = arguments.contiguous(*vectors)
         if queries.dtype != keys.dtype:
             queries, keys = queries.long(), keys.long()
+        table = table if table is None else _widened(table)
         return Inputs(
-            query, key, value, None, None, slopes, queries, keys, None, longest_q, longest_k
+            query, key, value, None, None, slopes, queries, keys, None, longest_q, longest_k, table
         )
 
-    example = query, key, value, alibi_slopes, cu_seqlens_q, cu_seqlens_k
+    example = query, key, value, relative_bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k
     _check_slopes(alibi_slopes, query)
+    _check_table(relative_bias, query, dtype)
     settled = settle_options(query.shape[-1], *options)
     return _prepare(eager, "packed_attention", dtype, arrange, example, settled)
 
@@ -286,6 +305,8 @@ def _prepare(
         inputs = arrange(*[arguments.as_dtype(t, dtype) for t in tensors[:3]], *tensors[3:])
         if inputs.bias is not None and inputs.bias.dtype != dtype:
             inputs = inputs._replace(bias=inputs.bias.float())
+        if inputs.relative_bias is not None and dtype != torch.float64:
+            inputs = inputs._replace(relative_bias=inputs.relative_bias.float())
         return attend(inputs)
 
     return cast_and_attend
@@ -412,6 +433,17 @@ def _check_slopes(slopes: Tensor | None, query: Tensor) -> None:
         if slopes.dtype not in (torch.float32, torch.promote_types(query.dtype, torch.float32)):
             raise TypeError(f"alibi_slopes must be fp32, not {slopes.dtype}")
         arguments.check_shape("alibi_slopes", slopes, query.shape[1:2], "one per query head")
+
+
+def _check_table(table: Tensor | None, query: Tensor, dtype: torch.dtype) -> None:
+    if table is None:
+        return
+    _check_bias("relative_bias", table, dtype)
+    if table.dim() != 2 or table.shape[0] != query.shape[1] or table.shape[1] % 2 == 0:
+        raise ValueError(
+            f"relative_bias must have shape [{query.shape[1]}, 2R + 1] (for each query head, the "
+            f"distances −R to R), not {list(table.shape)}"
+        )
 
 
 def settle_options(

@@ -30,8 +30,11 @@ _SCHEMA = (
     "float softcap, float dropout_p"
 )
 _BIAS, _SLOPES, _SEED = map(Inputs._fields.index, ("bias", "alibi_slopes", "seed"))
-_INPUTS = len(Inputs._fields)
+_INPUTS = Inputs._fields.index("relative_bias")
 _FIELDS = _INPUTS + len(Options._fields)
+# Stored graphs fix the order of the arguments, so `relative_bias` comes last. The dispatcher
+# leaves it out when it is None.
+_PLAN, _RELATIVE = _FIELDS + 2, _FIELDS + 3
 _NO_SLOPE_GRADIENT = "no kernel gives a gradient for alibi_slopes"
 
 
@@ -44,12 +47,12 @@ def prepare(
     return_weights: bool,
 ) -> Callable[[Inputs], Any]:
     """What runs every call whose inputs are like the example's, once they are cast to `dtype`."""
-    learned_bias = example.bias is not None and _needs_grad(example.bias)
+    learned_bias = _needs_grad(example.bias)
     request = Request.of(example, options, learned_bias)._replace(dtype=dtype)
     uncovered = None
     if return_weights:
         uncovered = "no kernel builds the matrix for return_weights"
-    elif example.alibi_slopes is not None and _needs_grad(example.alibi_slopes):
+    elif _needs_grad(example.alibi_slopes):
         uncovered = _NO_SLOPE_GRADIENT
     exporting = is_exporting()  # a graph meets other lengths, and ONNX's tracer refuses groups
     is_square = not exporting and example.query.shape[2] == example.key.shape[2]
@@ -69,24 +72,22 @@ def prepare(
 
         return fall_back
 
-    differentiable = (*example[:3], example.bias)
+    differentiable = (*example[:3], example.bias, example.relative_bias)
     forward, plan = FORWARD.bind(eager, chosen.backend, request, differentiable)
-    keep_remainder = request.dtype != torch.float32 and (
-        learned_bias or _needs_grad(example.query) or _needs_grad(example.key)
-    )
+    scored = example.query, example.key, example.bias, example.relative_bias
+    keep_remainder = dtype != torch.float32 and any(map(_needs_grad, scored))
     constants = (*options, keep_remainder, caller, plan)
 
     def run(inputs: Inputs) -> Tensor:
-        if options.dropout_p:
-            seed = draw_seed(options.dropout_p, request.device)
-            return forward(*inputs[:_SEED], seed, *inputs[_SEED + 1 :], *constants)[0]
-        return forward(*inputs, *constants)[0]
+        seed = draw_seed(options.dropout_p, request.device) if options.dropout_p else None
+        hints = inputs[_SEED + 1 : _INPUTS]
+        return forward(*inputs[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
 
     return run
 
 
-def _needs_grad(tensor: Tensor) -> bool:
-    if not torch.is_grad_enabled():
+def _needs_grad(tensor: Tensor | None) -> bool:
+    if tensor is None or not torch.is_grad_enabled():
         return False
     # Inside vmap, a tensor does not show that an outer transform differentiates it.
     return tensor.requires_grad or (
@@ -113,7 +114,8 @@ def check_offsets(name: str, offsets: Tensor, rows: int) -> None:
 
 
 def _request(*args: Any) -> Request:
-    return Request.of(Inputs(*args[:_INPUTS]), Options(*args[_INPUTS:_FIELDS]))
+    inputs = Inputs(*args[:_INPUTS], *args[_RELATIVE : _RELATIVE + 1])
+    return Request.of(inputs, Options(*args[_INPUTS:_FIELDS]))
 
 
 def _allocate(*args: Any) -> Outputs:
@@ -121,47 +123,54 @@ def _allocate(*args: Any) -> Outputs:
 
 
 def _fill(outputs: Outputs, *args: Any) -> None:
-    inputs, (caller, plan) = Inputs._make(args[:_INPUTS]), args[-2:]
+    inputs, plan = Inputs(*args[:_INPUTS], *args[_RELATIVE:]), args[_PLAN]
     _check_all_offsets(inputs)
-    choice.trace_kernel(caller, plan.backend.name)
+    choice.trace_kernel(args[_PLAN - 1], plan.backend.name)
     plan.forward(inputs, *outputs)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
     mark_constant(ctx, *outputs[1:])
-    ctx.save_for_backward(*inputs[: _SEED + 1], *outputs)
-    ctx.options, ctx.backend = inputs[_SEED + 1 : _FIELDS], inputs[-1]
+    ctx.save_for_backward(*inputs[: _SEED + 1], *outputs, *inputs[_RELATIVE:])
+    ctx.options, ctx.backend = inputs[_SEED + 1 : _FIELDS], inputs[_PLAN]
 
 
 def _backward(ctx: Any, grad_out: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
     if needed[_SLOPES]:  # vmap hid that from the choice of back end
         raise RuntimeError(f'{_NO_SLOPE_GRADIENT}; run the call under use_backend("reference")')
-    saved = ctx.saved_tensors
+    *saved, out, remainder, stats, relative_bias = ctx.saved_tensors
     bias = saved[_BIAS]
     # Softmax ignores a shift of a whole row, so a bias that is constant along it has no gradient.
     compute_bias_grad = bool(needed[_BIAS] and bias.shape[-1] > 1)
-    *grads, grad_bias = BACKWARD(
-        *saved[:-3], *ctx.options, *saved[-3:], grad_out, compute_bias_grad, ctx.backend
+    compute_relative_grad = relative_bias is not None and needed[_RELATIVE]
+    wanted = compute_bias_grad, compute_relative_grad
+    *grads, grad_bias, grad_relative = BACKWARD(
+        *saved, *ctx.options, out, remainder, stats, relative_bias, grad_out, *wanted, ctx.backend
     )
     if needed[_BIAS]:
         grad_bias = grad_bias.to(bias.dtype) if compute_bias_grad else torch.zeros_like(bias)
+    if compute_relative_grad:
+        return (*grads, None, grad_bias, *(None,) * (_RELATIVE - _SLOPES), grad_relative)
     return (*grads, None, grad_bias)
 
 
 def _allocate_gradients(*args: Any) -> Outputs:
-    bias, compute_bias_grad = args[_BIAS], args[-2]
+    bias, table = args[_BIAS], args[_RELATIVE]
+    compute_bias_grad, compute_relative_grad = args[-3:-1]
     grads = [empty_like_heads(tensor, tensor.shape[-1]) for tensor in args[:3]]
-    return (*grads, bias.new_empty(bias.shape, dtype=torch.float32) if compute_bias_grad else None)
+    grad_bias = bias.new_empty(bias.shape, dtype=torch.float32) if compute_bias_grad else None
+    return (*grads, grad_bias, table.new_empty(table.shape) if compute_relative_grad else None)
 
 
 def _fill_gradients(grads: Outputs, *args: Any) -> None:
-    out, remainder, stats, grad_out, _, plan = args[_FIELDS:]
-    if grads[-1] is not None:
-        grads[-1].zero_()
+    out, remainder, stats, relative_bias, grad_out, _, _, plan = args[_FIELDS:]
+    for sums in grads[3:]:
+        if sums is not None:
+            sums.zero_()
     # A saved-tensor hook may have changed any layout.
-    vectors = contiguous(*args[_SLOPES:_SEED])
-    inputs = Inputs._make((*args[:_SLOPES], *vectors, *args[_SEED:_INPUTS]))
+    *vectors, relative_bias = contiguous(*args[_SLOPES:_SEED], relative_bias)
+    inputs = Inputs._make((*args[:_SLOPES], *vectors, *args[_SEED:_INPUTS], relative_bias))
     if out.stride(-1) != 1 or (remainder is not None and remainder.stride(-1) != 1):
         out, remainder = contiguous(out, remainder)
     plan.backward(inputs, out, remainder, stats.contiguous(), grad_out, *grads)
@@ -169,7 +178,8 @@ def _fill_gradients(grads: Outputs, *args: Any) -> None:
 
 FORWARD = Operator(
     OP,
-    f"({_SCHEMA}, bool keep_remainder, str caller, str backend) -> (Tensor, Tensor?, Tensor)",
+    f"({_SCHEMA}, bool keep_remainder, str caller, str backend, Tensor? relative_bias=None) "
+    "-> (Tensor, Tensor?, Tensor)",
     _request,
     _allocate,
     _fill,
@@ -178,8 +188,9 @@ FORWARD = Operator(
 )
 BACKWARD = Operator(
     "attention_backward",
-    f"({_SCHEMA}, Tensor out, Tensor? remainder, Tensor stats, Tensor grad_out, "
-    "bool compute_bias_grad, str backend) -> (Tensor, Tensor, Tensor, Tensor?)",
+    f"({_SCHEMA}, Tensor out, Tensor? remainder, Tensor stats, Tensor? relative_bias, "
+    "Tensor grad_out, bool compute_bias_grad, bool compute_relative_grad, str backend) "
+    "-> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     _request,
     _allocate_gradients,
     _fill_gradients,

@@ -35,6 +35,10 @@ def _packed_inputs(backend, length=9, **options):
     return *calls.packed_qkv(backend, length, **options), cu_seqlens
 
 
+def _relative_inputs(backend, length=9, **options):
+    return *_packed_inputs(backend, length, **options), backend.randn(2, 7, **options)
+
+
 def _loss_inputs(backend, length=9, **options):
     input, linear_weight, target = calls.loss_inputs(backend, (length,), **options)
     target[1] = -100
@@ -82,6 +86,11 @@ EXAMPLES = {
         "packed_attention",
         lambda op, p, *inputs: op(*inputs, causal=True, dropout_p=p),
         _packed_inputs,
+    ),
+    "relative": Example(
+        "packed_attention",
+        lambda op, p, *inputs: op(*inputs[:4], relative_bias=inputs[4], dropout_p=p),
+        _relative_inputs,
     ),
     "post-norm": _layer_norm(return_sum=False),
     "pre-norm": _layer_norm(return_sum=True),

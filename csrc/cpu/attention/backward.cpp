@@ -99,8 +99,12 @@ class Backward {
                           heads_ * sequences.cost(group.sequence) > large;
       splits ? split.push_back(group) : whole.push_back(unit);
     }
-    run_whole(whole);
-    if (!split.empty()) run_split(split);
+    RelativeBiasSums relative(p_, grads_.relative_bias, [&](const Sequence& sequence) {
+      return split.empty() ? 1 : std::min<Index>(threads_, blocks({sequence}));
+    });
+    run_whole(whole, relative);
+    if (!split.empty()) run_split(split, relative);
+    relative.add_up(threads_);
     units_.add_up_copies(threads_);
   }
 
@@ -137,11 +141,13 @@ class Backward {
     next.prefetch(outputs_.out, ahead), next.prefetch(outputs_.remainder, ahead);
   }
 
-  GradientSums sums(const Group& group, const Head& head, float* queries, float* keys) const {
+  GradientSums sums(const Group& group, const Head& head, float* queries, float* keys,
+                    ColumnSums relative) const {
     return {{queries, stride_},
             {keys, stride_},
             {keys + group.sequence.keys * stride_, value_stride_},
-            head.query_rows(group.grad_bias)};
+            head.query_rows(group.grad_bias),
+            relative};
   }
 
   void write_queries(const QueryBlock& block, const float* sums) const {
@@ -157,7 +163,7 @@ class Backward {
                end - first, p_.value.size[3], 1, head.key_rows(grads_.value, first));
   }
 
-  void run_whole(const std::vector<Index>& units) const {
+  void run_whole(const std::vector<Index>& units, RelativeBiasSums& relative) const {
     Index most_floats = 0;
     for (Index unit : units) most_floats = std::max(most_floats, key_floats(units_.group(unit, 0)));
     run_tasks(units.size(), threads_, [&] {
@@ -175,7 +181,7 @@ class Backward {
             const QueryBlock now = block(group, n);
             prefetch(group, n, next, kernel.ahead());
             zero(queries, now.rows() * stride_);
-            kernel.run(now, {}, sums(group, now.head, queries, keys));
+            kernel.run(now, {}, sums(group, now.head, queries, keys, relative.of(now.head, 0)));
             write_queries(now, queries);
           }
           write_keys(group, 0, group.sequence.keys, keys);
@@ -186,7 +192,7 @@ class Backward {
 
   // Query blocks and key tiles are each dealt into `parts` parts. In round r, query part a meets
   // key part (a + r) mod parts, so no two tasks of a round add to the same rows.
-  void run_split(const std::vector<Group>& groups) const {
+  void run_split(const std::vector<Group>& groups, RelativeBiasSums& relative) const {
     const Index block_floats = kBackwardRows * stride_;
     Index parts = 1;
     std::vector<Index> starts = {0};
@@ -210,7 +216,7 @@ class Backward {
               write_queries(now, queries);
             } else {
               kernel.run(now, {(part + round) % parts, parts},
-                         sums(group, now.head, queries, keys));
+                         sums(group, now.head, queries, keys, relative.of(now.head, part)));
             }
           }
           if (round == parts) {

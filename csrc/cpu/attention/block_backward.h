@@ -4,6 +4,7 @@
 // dK and dQ are left for the caller to multiply by the softmax scale.
 #pragma once
 
+#include "attention/relative_bias_sums.h"
 #include "attention/scores.h"
 
 namespace ff::FF_ISA {
@@ -16,6 +17,7 @@ struct GradientSums {
   RowMajor query;       // from the block's first query
   RowMajor key, value;  // from the sequence's first key
   Matrix bias;          // the head's whole slice, or nothing
+  ColumnSums relative_bias;
 };
 
 // Every `step`-th key tile, from tile `first` on.
@@ -135,6 +137,7 @@ class BlockBackward {
     if (sums.bias) {
       add_to_bias(grad_scores, keys, queries, sums.bias.from(tile.first, first_key + span.begin));
     }
+    if (sums.relative_bias) sums.relative_bias.add_tile(head, tile, first_key, span, grad_scores_);
     if (cap_slopes_) {
       for_each_score(grad_scores_, span, queries, [&](float* grad, int, int) FF_LAMBDA {
         store(grad, load(grad) * load(cap_slopes_ + (grad - grad_scores_)));

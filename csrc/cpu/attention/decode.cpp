@@ -141,6 +141,11 @@ class StretchDecoder {
   void weigh(const Head& head, Index query, Index row, Index first_key, KeySpan span, Right keys,
              Partial state) {
     float* weights = weights_ + row * kTile;
+    float relative[kTile];
+    if (head.relative_bias) {
+      const Index nearest = first_key + span.begin - head.position(query);
+      for (int i = 0; i < span.size(); ++i) relative[i] = head.relative_bias.at(nearest + i);
+    }
     Vec largest = splat(state.largest[row]);
     for_each_vector(span.size(), [&](Index i, int count) FF_LAMBDA {
       const Index key = span.begin + i;
@@ -149,6 +154,7 @@ class StretchDecoder {
           p_.scale * dot_products(queries_ + row * query_stride_, query_stride_, some_keys, count);
       if (p_.softcap) scores = p_.softcap * tanh(scores / p_.softcap);
       if (head.bias) scores += load_floats(biases_ + row * kTile + key, count);
+      if (head.relative_bias) scores += load_floats(relative + i, count);
       const IntVec distances = lane_numbers() + int(first_key + key - head.position(query));
       scores -= head.alibi_slope * abs(to_float(distances));
       const BitVec seen = (BitVec{} + std::uint32_t(seen_[row] >> key)) >> BitVec(lane_numbers());

@@ -73,12 +73,27 @@ inline Index heads_per_key_head(const AttentionProblem& p) {
   return p.key.size[1] ? p.query.size[1] / p.key.size[1] : 0;
 }
 
+// One head's row of the table. A distance is a key's number less the query's position.
+struct RelativeBias {
+  const float* row;
+  Index radius;
+
+  RelativeBias(const Tensor& table, Index head)
+      : row(table ? table.as<float>() + head * table.size[1] : nullptr),
+        radius(table.size[1] / 2) {}
+
+  explicit operator bool() const { return row; }
+  Index column(Index distance) const { return radius + std::clamp(distance, -radius, radius); }
+  float at(Index distance) const { return row[column(distance)]; }
+};
+
 struct Head {
   const AttentionProblem& problem;
   Sequence sequence;
   Index number, key_head;
   Matrix mask, bias;
   float alibi_slope;
+  RelativeBias relative_bias;
 
   Head(const AttentionProblem& p, const Sequence& s, Index head)
       : problem(p),
@@ -87,7 +102,8 @@ struct Head {
         key_head(head / heads_per_key_head(p)),
         mask(query_rows(p.mask)),
         bias(query_rows(p.bias)),
-        alibi_slope(p.alibi_slopes ? p.alibi_slopes.as<float>()[head] : 0) {}
+        alibi_slope(p.alibi_slopes ? p.alibi_slopes.as<float>()[head] : 0),
+        relative_bias(p.relative_bias, head) {}
 
   Matrix query_rows(const Tensor& t, Index first = 0) const {
     return Sequences::slice(t, sequence.number, number, sequence.first_query + first);

@@ -136,6 +136,35 @@ inline void add_bias(const Head& head, const TileMask& mask, KeySpan span, int q
   }
 }
 
+// The pairs of a tile that share a distance. They are numbered from the last key and the first
+// query, so that a vector of queries meets a vector of diagonals.
+class Diagonals {
+ public:
+  static constexpr int kMost = 2 * kTile;
+
+  Diagonals(const Head& head, QueryTile tile, Index first_key, KeySpan span)
+      : last_key_(span.end - 1), farthest_(first_key + last_key_ - head.position(tile.first)) {}
+
+  int number(int key, int query) const { return last_key_ - key + query; }
+  Index distance(int number) const { return farthest_ - number; }
+
+ private:
+  int last_key_;
+  Index farthest_;
+};
+
+inline void add_relative_bias(const Head& head, QueryTile tile, Index first_key, KeySpan span,
+                              float* scores) {
+  const Diagonals diagonals(head, tile, first_key, span);
+  float biases[Diagonals::kMost];
+  for (int i = 0; i < diagonals.number(span.begin, round_up(tile.count, kLanes)); ++i) {
+    biases[i] = head.relative_bias.at(diagonals.distance(i));
+  }
+  for_each_score(scores, span, tile.count, [&](float* score, int key, int query) FF_LAMBDA {
+    store(score, load(score) + load(biases + diagonals.number(key, query)));
+  });
+}
+
 // Sets the scores that are not allowed to -inf, up to the span's padded end.
 inline void apply_mask(const TileMask& mask, KeySpan span, int queries, float* scores) {
   KeySet hidden = key_range(span.begin, span.padded_end()) & ~mask.seen_by_all;
@@ -174,6 +203,7 @@ void compute_scores(const Head& head, const TileMask& mask, QueryTile tile, Inde
     });
   }
   if (head.bias) add_bias(head, mask, span, tile.count, scores);
+  if (head.relative_bias) add_relative_bias(head, tile, first_key, span, scores);
   if (const float slope = head.alibi_slope) {
     const IntVec distances = lane_numbers() + int(head.position(tile.first) - first_key);
     for_each_score(scores, span, tile.count, [&](float* score, int key, int query) FF_LAMBDA {

@@ -85,6 +85,7 @@ class Plan(contract.Plan):
         grad_key: Tensor,
         grad_value: Tensor,
         grad_bias: Tensor | None,
+        grad_relative_bias: Tensor | None = None,
     ) -> None:
         if not (out.numel() and grad_value.numel()):
             for grad in (grad_query, grad_key, grad_value):

@@ -1,7 +1,7 @@
-"""softmax(cap(scale·Q·Kᵀ) + bias + alibi, over the allowed keys), dropout, times V.
+"""softmax(cap(scale·Q·Kᵀ) + biases, over the allowed keys), dropout, times V.
 
 Query i stands at position p = i if `top_left`, else i + Lk − Lq. Key j is allowed when the mask is
-True, the bias is not −inf, and p − window_left ≤ j ≤ p + window_right. A row with no allowed key
+True, no bias is −inf, and p − window_left ≤ j ≤ p + window_right. A row with no allowed key
 gives zeros, and a key that a per-key mask or bias removes has no effect even if it is NaN.
 """
 
@@ -40,6 +40,8 @@ class Inputs(NamedTuple):
     # Hints for sizing a grid, 0 when unknown. The result must be right when they are too small.
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
+    # fp32 [H, 2R + 1], contiguous; adds the element [h, R + clamp(j − p, −R, R)].
+    relative_bias: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -58,7 +60,7 @@ class Request(NamedTuple):
     key_heads: int
     key_size: int
     value_size: int
-    given: tuple[str, ...]  # any of "packed", "mask", "bias", "bias_grad" and "alibi"
+    given: tuple[str, ...]  # any of "packed", "mask", "bias", "bias_grad", "alibi", "relative"
     options: Options
 
     @staticmethod
@@ -70,6 +72,7 @@ class Request(NamedTuple):
             ("bias", inputs.bias is not None),
             ("bias_grad", bias_grad),
             ("alibi", inputs.alibi_slopes is not None),
+            ("relative", inputs.relative_bias is not None),
         )
         given = tuple([name for name, is_present in present if is_present])
         sizes = query.shape[1], key.shape[1], query.shape[-1], value.shape[-1]
@@ -113,12 +116,14 @@ class Plan(interface.Plan):
         grad_key: Tensor,
         grad_value: Tensor,
         grad_bias: Tensor | None,
+        grad_relative_bias: Tensor | None = None,
     ) -> None:
         """`grad_out` has any strides. The three gradients have a last stride of 1, and unless a
         size is zero they may be slices of one matrix.
 
-        `grad_bias` is contiguous fp32 in the bias's shape, whose last size is then Lk. It alone
-        arrives zeroed, and takes the sum over the axes along which the bias is broadcast.
+        `grad_bias` is contiguous fp32 in the bias's shape, whose last size is then Lk. It takes
+        the sum over the axes along which the bias is broadcast. `grad_relative_bias` is laid out
+        as its table. These two alone arrive zeroed.
         """
         raise NotImplementedError
 
@@ -208,6 +213,13 @@ def formula_with_weights(
         allowed = allowed & inputs.mask
     if inputs.bias is not None:
         allowed = allowed & (inputs.bias != -math.inf)
+    relative = None
+    if inputs.relative_bias is not None:
+        radius = inputs.relative_bias.shape[1] // 2
+        columns = radius + ahead.clamp(-radius, radius)
+        # Unlike indexing, this sums its gradient in a fixed order.
+        relative = inputs.relative_bias.index_select(1, columns.flatten()).unflatten(1, ahead.shape)
+        allowed = allowed & (relative != -math.inf)
 
     # A weight of zero would not cancel a NaN in a key that nobody attends to.
     key_is_seen = allowed.any(-2)[..., None]
@@ -219,6 +231,8 @@ def formula_with_weights(
             scores = o.softcap * torch.tanh(scores / o.softcap)
         if inputs.bias is not None:
             scores = scores + inputs.bias
+        if relative is not None:
+            scores = scores + relative
         if inputs.alibi_slopes is not None:
             scores = scores - inputs.alibi_slopes[:, None, None].to(scores.dtype) * ahead.abs()
         row_has_key = allowed.any(-1, keepdim=True)
@@ -265,6 +279,8 @@ def _example(t: Trial) -> tuple[Inputs, Options]:
         given["bias"] = t.noise(1, heads, _QUERIES, _KEYS)
     if "alibi" in features:
         given["alibi_slopes"] = t.place(torch.tensor([0.05, 0.01], dtype=torch.float32))
+    if "relative" in features:  # some tiles lie wholly beyond its radius
+        given["relative_bias"] = t.noise(heads, 2 * 20 + 1).float()
     return Inputs(query, key, value, **given), Options(
         window_left=70 if "window" in features else UNBOUNDED,
         window_right=0 if "causal" in features else 9 if "window" in features else UNBOUNDED,
@@ -281,25 +297,29 @@ def _compare(t: Trial, plan: Plan, inputs: Inputs) -> None:
     grad_bias = None
     if inputs.bias is not None and "bias_grad" in t.kind.features:
         grad_bias = torch.zeros_like(inputs.bias, dtype=torch.float32)
-    plan.backward(inputs, out, remainder, stats, grad_out, dq, dk, dv, grad_bias)
+    table = inputs.relative_bias
+    grad_table = None if table is None else torch.zeros_like(table)
+    plan.backward(inputs, out, remainder, stats, grad_out, dq, dk, dv, grad_bias, grad_table)
 
     query, key, value = map(exact, inputs[:3])
-    bias = None if inputs.bias is None else exact(inputs.bias)
+    bias, table = (None if x is None else exact(x) for x in (inputs.bias, table))
     fields: list[Any] = [field.cpu() if isinstance(field, Tensor) else field for field in inputs]
     # Attention over one-hot values gives the weights, dense or packed.
     packed = inputs.cu_seqlens_q is not None
     keys = key.shape[0 if packed else 2]
     one_hot = torch.eye(keys, dtype=torch.float64)
     one_hot = (one_hot[:, None] if packed else one_hot).expand(*key.shape[:-1], keys)
-    wide = Inputs(*fields)._replace(query=query, key=key, value=one_hot, bias=bias)
+    wide = Inputs(*fields)._replace(
+        query=query, key=key, value=one_hot, bias=bias, relative_bias=table
+    )
     weights = formula(wide, plan.request.options._replace(dropout_p=0.0))
     if t.dropout_p:
         weights = weights * t.dropout_factors(_own_weights(plan, inputs, one_hot), weights > 1e-4)
     shared = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
     expected = torch.einsum("qhk,khd->qhd" if packed else "bhqk,bhkd->bhqd", weights, shared)
     t.compare("the output", out, expected)
-    leaves = query, key, value, bias
-    t.compare_gradients(expected, grad_out, leaves, q=dq, k=dk, v=dv, bias=grad_bias)
+    grads = {"q": dq, "k": dk, "v": dv, "bias": grad_bias, "relative_bias": grad_table}
+    t.compare_gradients(expected, grad_out, (query, key, value, bias, table), **grads)
 
 
 def _run(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor]:

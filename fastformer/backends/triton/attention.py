@@ -84,6 +84,7 @@ class Plan(contract.Plan):
         grad_key: Tensor,
         grad_value: Tensor,
         grad_bias: Tensor | None,
+        grad_relative_bias: Tensor | None = None,
     ) -> None:
         if not self.request.heads:  # key heads that no query head reads
             grad_key.zero_()
