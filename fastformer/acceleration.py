@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _TORCH_ORIGINALS = {fused: stock for stock, fused in stacks.FUSED_CLASSES.items()}
 _WHAT_A_FLAG_NEEDS = {
-    "skip_padding": "torch.nn.TransformerEncoder or encoder of the BERT family",
+    "skip_padding": "torch.nn.TransformerEncoder or Hugging Face text model with attention",
     "skip_logits": "language model of transformers' with its stock forward",
 }
 
@@ -28,7 +28,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
     the attention of other Hugging Face models. The flags of the latest call hold.
 
     Args:
-        skip_padding: run encoder stacks on the real tokens alone; padded positions give zeros.
+        skip_padding: run stacks of layers on the real tokens alone, and on what a head reads.
         skip_logits: a causal, masked or sequence-to-sequence language model in training mode,
             given labels, uses the fused loss and returns no logits.
     """
@@ -43,14 +43,15 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         for module in modules:
             undo.callback(object.__setattr__, module, "__class__", type(module))
         fused_classes, swapped = stacks.FUSED_CLASSES, Counter[str]()
-        left_alone = []
+        left_alone, set_packing = [], None
         if any(map(_is_from_transformers, modules)):
             try:
-                from fastformer.huggingface import implementation, losses, swaps
+                from fastformer.huggingface import implementation, losses, packing, swaps
             except ImportError as error:
                 left_alone.append(f"transformers' modules stay as they are: {error}")
             else:
                 fused_classes = fused_classes | swaps.FUSED_CLASSES | losses.fused_classes(model)
+                set_packing = packing.set_packing
                 names, left_alone = implementation.swap_attention(model, undo)
                 swapped.update(f"attention of {name}" for name in names)
 
@@ -74,6 +75,10 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
                 assign(module, name, value, undo)
             if value and not takers:
                 idle_flags.append(name)
+        # Last, since it wraps whatever the other swaps have made.
+        if set_packing and (packed := set_packing(model, skip_padding, undo)):
+            swapped.update(f"packing of {name}" for name in packed)
+            idle_flags = [name for name in idle_flags if name != "skip_padding"]
         _report(model, swapped, left_alone, idle_flags)
         undo.pop_all()
     return model

@@ -17,6 +17,7 @@ import torch
 
 # Both sides are relative to the package.
 MOVED = {
+    "huggingface.bert.Encoder": "huggingface.packing.encoder.Encoder",
     "huggingface.masked_lm.BertMaskedLM": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.BertPreTraining": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.DistilBertMaskedLM": "huggingface.losses.LanguageModel",

@@ -33,6 +33,9 @@ LONG_FILES = ("test_sanitizers.py", "test_suite.py", "test_interpreted.py")
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--all-architectures", action="store_true", help="of transformers' text models"
+    )
+    parser.addoption(
         "--backend",
         action="append",
         choices=targets.NAMES,

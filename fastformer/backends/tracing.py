@@ -29,6 +29,17 @@ def trace() -> Iterator[list[Call]]:
         del open_traces[block]
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Open traces forget the calls of this block, which are no part of the user's work."""
+    lengths = [(calls, len(calls)) for calls in tuple(open_traces.values())]
+    try:
+        yield
+    finally:
+        for calls, length in lengths:
+            del calls[length:]
+
+
 def record(op: str, backend: str, reason: str) -> None:
     if open_traces:
         call = Call(op, backend, reason)

@@ -34,13 +34,14 @@ class Layout(NamedTuple):
     window: Window | None = None
 
     @staticmethod
-    def packed(real: Tensor) -> "Layout":
-        """Synchronises with the host, once."""
+    def packed(real: Tensor, tokens: int | None = None) -> "Layout":
+        """Synchronises with the host once, unless it is told how many `tokens` are real."""
         if real.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "skip_padding cannot be captured in a CUDA graph: the number of tokens varies"
             )
-        rows = real.flatten().nonzero()[:, 0]
+        flat = real.flatten()
+        rows = (flat.nonzero() if tokens is None else flat.nonzero_static(size=tokens))[:, 0]
         cu_seqlens = F.pad(real.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
         return Layout(real.shape[0], real.shape[1], cu_seqlens, real, rows)
 

@@ -9,6 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fastformer.backends.choice import named_backend, stands_aside
 from fastformer.blocks.layout import Cross, Layout
+from fastformer.huggingface.empty_rows import FromEager, additive, band, leaves_a_query_no_key
 from fastformer.huggingface.flattening import same_example
 from fastformer.huggingface.masks import describe, flattened
 from fastformer.huggingface.recording import wants_weights
@@ -38,15 +39,19 @@ def attention_forward(
     Packed tokens come as one row. Their `position_bias` may be a table of `relative_bias`.
     """
     for name in _SELECTIONS:
-        if kwargs.get(name) is not None and (
-            attention_mask is None or branches_on_sdpa(type(module))
-        ):
+        if kwargs.get(name) is None:
+            continue
+        if not isinstance(attention_mask, Tensor) or branches_on_sdpa(type(module)):
             raise NotImplementedError(
                 f'attn_implementation="{NAME}" does not support the `{name}` that '
                 f'{type(module).__name__} passes; use "sdpa" or "eager"'
             )
-    if query.shape[0] != key.shape[0]:  # learned queries are shared by the batch
-        query = query.expand(key.shape[0], -1, -1, -1)
+        if attention_mask.is_floating_point() and not _came_from_eager(module):
+            # They write eager's kind of mask under any name but "sdpa".
+            masked = attention_mask == torch.finfo(attention_mask.dtype).min
+            attention_mask = attention_mask.masked_fill(masked, -torch.inf)
+    if query.shape[0] != key.shape[0] and not isinstance(attention_mask, Cross):
+        query = query.expand(key.shape[0], -1, -1, -1)  # learned queries are shared by the batch
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     sinks = sinks if s_aux is None else s_aux.view(1, -1, 1, 1)
     return_weights = wants_weights(module, kwargs)
@@ -79,10 +84,15 @@ def attention_forward(
             query, key, value = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
         else:
             mask = same_example(keys, shape[1])
-            queries = keys = Layout(*shape[:2], mask=mask, causal=keys.causal, window=keys.window)
+            queries = keys = keys._replace(length=shape[1], cu_seqlens=None, mask=mask)
 
     if position_bias is not None:
-        if position_bias.dim() != 2 or keys.rows is None:
+        rows = shape[1] if keys.rows is None else keys.length
+        if keys.causal and keys.mask is not None and leaves_a_query_no_key(keys, rows):
+            # With a bias, even "sdpa" adds its mask.
+            added = additive(keys.mask & band(keys, rows, key.device), query.dtype)
+            keys = keys._replace(mask=None, causal=False, window=None).restricted(added)
+        if position_bias.dim() != 2 or queries.rows is None:
             keys = keys.restricted(position_bias)
         elif position_bias.numel():
             options["relative_bias"] = position_bias
@@ -92,6 +102,11 @@ def attention_forward(
         tensors = query, key, value, sinks
         out, weights = _attend_with_sinks(queries, keys, *tensors, return_weights, options)
     return out.contiguous().view(*shape[:3], out.shape[-1]), weights
+
+
+def _came_from_eager(module: nn.Module) -> bool:
+    config = getattr(module, "config", None)
+    return not torch.compiler.is_compiling() and id(config) in FromEager.known
 
 
 def _layout_of_keys(
@@ -136,9 +151,7 @@ def _attend_with_sinks(
     length = key.shape[1]
     if keys.window is not None:  # which would leave the sink behind
         rows = query.shape[1] if queries.real is None else queries.length
-        left, right = (length if side is None else side for side in keys.window)
-        band = torch.ones(rows, length, dtype=torch.bool, device=key.device)
-        keys = keys.restricted(band.triu(length - rows - left).tril(length - rows + right))
+        keys = keys.restricted(band(keys, rows, key.device))
     sink = F.pad(logits, (0, length))
     extended = Layout(
         key.shape[0],

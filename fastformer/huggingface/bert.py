@@ -13,16 +13,15 @@ from fastformer.backends import activations
 from fastformer.blocks import leaves
 from fastformer.blocks.bert import bert_block
 from fastformer.blocks.composed import Context
-from fastformer.blocks.layout import Layout, warn_not_packed
+from fastformer.blocks.layout import Layout
 from fastformer.blocks.run import run
 from fastformer.blocks.spec import Attention as AttentionSpec
 from fastformer.blocks.spec import Block, FeedForward, Rate, Step
 from fastformer.huggingface.attention import attention_forward
-from fastformer.huggingface.internals import attention_implementation, recorded_outputs
-from fastformer.huggingface.masks import layout_of, padding_of
+from fastformer.huggingface.internals import attention_implementation
+from fastformer.huggingface.masks import layout_of
 from fastformer.huggingface.recording import is_unobserved
 from fastformer.huggingface.support import NAME
-from fastformer.ops.exporting import is_exporting
 
 activations.NAMES |= {
     stock_activations.GELUActivation: "gelu",
@@ -178,37 +177,6 @@ class DistilFeedForward(Part):
     def ff_chunk(self, input: Tensor) -> Tensor:
         out = leaves.expand_and_contract(input, self.lin1, self.activation, None, self.lin2)
         return leaves.add(out, self.dropout, None)
-
-
-class Encoder(Part):
-    skip_padding = False
-
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        packing = self._packing(hidden_states, attention_mask) if self.skip_padding else None
-        if packing is None:
-            return super().forward(hidden_states, attention_mask, *args, **kwargs)
-
-        recorded = recorded_outputs().get("hidden_states", [])
-        start = len(recorded)
-        outputs = super().forward(packing.pack(hidden_states)[None], packing, *args, **kwargs)
-        outputs.last_hidden_state = packing.unpack(outputs.last_hidden_state[0])
-        recorded[start:] = [None if h is None else packing.unpack(h[0]) for h in recorded[start:]]
-        return outputs
-
-    def _packing(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Layout | None:
-        if attention_mask is None or is_exporting():
-            return None
-        if any(getattr(layer, "is_decoder", False) for layer in self.layer):
-            warn_not_packed("the model is a decoder")
-        elif not all(isinstance(layer, WholeLayer) for layer in self.layer):
-            warn_not_packed("a layer has its own forward")
-        elif (found := padding_of(attention_mask)) is None or found[1]:
-            warn_not_packed("attention_mask does more than remove padding")
-        else:
-            return Layout.packed(found[0].expand(hidden_states.shape[:2]))
-        return None
 
 
 def _can_bypass(module: nn.Module, part: type) -> bool:

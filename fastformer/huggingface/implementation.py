@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fastformer.huggingface import attention, recording
+from fastformer.huggingface.empty_rows import FromEager
 from fastformer.huggingface.internals import (
     IMPLEMENTATION_ATTRIBUTE,
     adds_boolean_masks,
@@ -56,6 +57,7 @@ def swap_attention(root: nn.Module, undo: ExitStack) -> tuple[list[str], list[st
     for model in taken:
         if attention_implementation(model.config) == "eager":
             recording.keep_weights_available(model, undo)
+            assign(model, "_fastformer_from_eager", FromEager(model.config), undo)
     for model, before in changes.items():
         for config, _ in before:
             assign(config, IMPLEMENTATION_ATTRIBUTE, NAME, undo)

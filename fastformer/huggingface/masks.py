@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from fastformer.blocks.layout import Layout
+from fastformer.huggingface.empty_rows import FromEager, additive, leaves_a_query_no_key
 from fastformer.huggingface.flattening import can_read, flattened_by, same_example, starting_at
 from fastformer.huggingface.support import needs_explicit_masks, refusal, rules_out
 from fastformer.ops.attention import Window
@@ -38,6 +39,7 @@ class _Demands(threading.local):
 
     explicit = False  # a mask even where None would do, since a layout has to take its place
     flattened: Layout | None = None
+    met_eager = False  # in answer: it has made one of eager's masks
 
 
 demands = _Demands()
@@ -133,7 +135,7 @@ def create_mask(
 ) -> Tensor | None:
     """A `mask_function` that no layout describes, such as chunked attention, is built as stock."""
     config_class: type = type(options.get("config"))
-    eager = not torch.compiler.is_compiling() and not is_exporting()
+    live = not torch.compiler.is_compiling() and not is_exporting()
     if not torch.compiler.is_compiling() and rules_out(config_class):
         raise ValueError(refusal(config_class))
     keys = None
@@ -141,7 +143,7 @@ def create_mask(
         padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keys = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
     device = options.get("device")
-    examples, explicit = (demands.flattened, demands.explicit) if eager else (None, False)
+    examples, explicit = (demands.flattened, demands.explicit) if live else (None, False)
     if (batch_size, q_length) != (1, kv_length):
         examples = None
     if mask_function is masking_utils.bidirectional_mask_function and examples is None:
@@ -153,12 +155,14 @@ def create_mask(
     if needs_explicit_masks(config_class):
         options["allow_is_causal_skip"] = False
     options |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
-    stock = partial(
+    stock: Callable[..., Any] = partial(
         masking_utils.sdpa_mask, batch_size, q_length, kv_length, mask_function=mask_function
     )
     in_full = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     # A static cache has empty slots after the last query, and may count in a tensor.
-    aligned = eager and isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
+    aligned = live and isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
+    from_eager = live and id(options.get("config")) in FromEager.known
+    from_eager = from_eager and keys is not None and can_read(keys)
     rule = _Rule.of(mask_function) if aligned else None
     if rule is not None and (keys is not None or attention_mask is None):
         window, recipe = rule.window(kv_length), partial(stock, **in_full)
@@ -171,8 +175,15 @@ def create_mask(
         if q_length == 1:
             if keys is not None and window is None:
                 return keys
+        elif from_eager and leaves_a_query_no_key(layout, q_length):
+            mask = _as_eager(recipe(), options["dtype"])
+            mask.description = layout  # type: ignore[attr-defined]
+            return mask
         elif explicit or keys is not None or window is not None or examples is not None:
             return LazyMask.of(layout, (batch_size, 1, q_length, kv_length), device, recipe)
+    elif from_eager and q_length > 1:
+        mask = stock(**in_full)
+        return mask if mask.any(-1).all() else _as_eager(mask, options["dtype"])
     return stock(**in_full if explicit else options)
 
 
@@ -182,6 +193,8 @@ def padding_of(mask: Tensor) -> tuple[Tensor, bool] | None:
     It is a self-attention mask of four axes: eager's or the user's own. None if it does more.
     """
     if mask.requires_grad or mask.shape[2] not in (1, mask.shape[3]):
+        return None
+    if torch.compiler.is_compiling() and (mask.dtype != torch.bool or mask.stride(2)):
         return None
     if mask.stride(2) == 0:
         mask = mask[:, :, :1]
@@ -199,6 +212,11 @@ def padding_of(mask: Tensor) -> tuple[Tensor, bool] | None:
         if (allowed.where(expected, blocked) | ~real.mT).all():
             return real[:, 0, 0], causal
     return None
+
+
+def _as_eager(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    demands.met_eager = demands.explicit
+    return additive(mask, dtype)
 
 
 def _within_examples(recipe: Callable[[], Tensor], examples: Layout) -> Tensor:

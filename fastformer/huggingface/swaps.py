@@ -6,9 +6,10 @@ from transformers.models.roberta import modeling_roberta
 from transformers.models.xlm_roberta import modeling_xlm_roberta
 
 from fastformer.huggingface import bert
+from fastformer.huggingface.packing.encoder import Encoder
 
 _BERT_PARTS = {
-    "Encoder": bert.Encoder,
+    "Encoder": Encoder,
     "Layer": bert.Layer,
     "Attention": bert.Attention,
     "SelfAttention": bert.SelfAttention,
@@ -28,7 +29,7 @@ FUSED_CLASSES: dict[type, type] = {
         for prefix, source in _BERT_COPIES.items()
         for name, part in _BERT_PARTS.items()
     },
-    modeling_distilbert.Transformer: bert.Encoder,
+    modeling_distilbert.Transformer: Encoder,
     modeling_distilbert.TransformerBlock: bert.DistilLayer,
     modeling_distilbert.DistilBertSelfAttention: bert.DistilSelfAttention,
     modeling_distilbert.FFN: bert.DistilFeedForward,

@@ -32,12 +32,7 @@ def fuse(module: nn.Module, fused_classes: dict[type, type]) -> bool:
     if not computes_as(module, stock):
         logger.info("left %s alone: it has its own forward", original.__name__)
         return False
-    if parametrize.is_parametrized(module):
-        # torch expects the class that holds the parametrised properties to stay outermost.
-        base = _combine(fused, original.__bases__[0])
-        module.__class__ = type(original.__name__, (base,), dict(vars(original)))
-    else:
-        module.__class__ = _combine(fused, original)
+    fuse_on_top(module, fused)
     return True
 
 
@@ -46,6 +41,20 @@ def adopt(root: nn.Module, fused_classes: dict[type, type]) -> None:
     for module in root.modules():
         if fuse(module, fused_classes):
             vars(module)[BUILT] = True
+
+
+def fuse_on_top(module: nn.Module, twin: type) -> None:
+    """Put `twin` in front of the module's class, and of the other twins that it has been given."""
+    outer: type = type(module)
+    # torch expects the class that holds the parametrised properties to stay outermost.
+    original = outer.__bases__[0] if parametrize.is_parametrized(module) else outer
+    parts = [part for part in _parts(original) if part is not twin]
+    if not parts or issubclass(parts[-1], twin):
+        return
+    combined = _combine_all(twin, *parts)
+    if original is not outer:
+        combined = type(outer.__name__, (combined,), dict(vars(outer)))
+    module.__class__ = combined
 
 
 def computes_as(module: nn.Module, stock: type) -> bool:
@@ -74,9 +83,10 @@ def assign(target: object, name: str, value: object, undo: ExitStack) -> None:
 def _combine(fused: type, original: type) -> type:
     if issubclass(fused, original):
         return fused
+    parts = fused, *_parts(original)
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank_module, (fused, original), module.__getstate__()
+        return _blank_module, parts, module.__getstate__()
 
     # transformers and peft write the name of a model's class into checkpoints, and find layers by
     # theirs. With the original's name, pickle has to be told how to build this class again.
@@ -85,9 +95,19 @@ def _combine(fused: type, original: type) -> type:
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "__reduce_ex__": reduce,
+        "_combined_from": parts,
     }
     return type(original.__name__, (fused, original), namespace)
 
 
-def _blank_module(fused: type, original: type) -> nn.Module:
-    return object.__new__(_combine(fused, original))
+def _parts(cls: type) -> tuple[type, ...]:
+    """Its twins from the outermost inwards, and last the class that they were put in front of."""
+    return vars(cls).get("_combined_from", (cls,))
+
+
+def _combine_all(first: type, *rest: type) -> type:
+    return _combine(first, _combine_all(*rest)) if rest else first
+
+
+def _blank_module(*parts: type) -> nn.Module:
+    return object.__new__(_combine_all(*parts))

@@ -25,6 +25,8 @@ _SETTINGS = {
     },
     "t5": {"d_model": WIDTH, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
     | {"decoder_start_token_id": 1},
+    "mixtral": _GROUPED
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"},
     "vit": _WIDE | {"image_size": 12, "patch_size": 4},
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 4},

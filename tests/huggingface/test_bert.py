@@ -64,10 +64,10 @@ def test_a_decoder_with_cross_attention_and_a_cache():
     stock = build("bert", "ForCausalLM", is_decoder=True, add_cross_attention=True)
     fused, (inputs, real) = accelerated(stock, skip_padding=True), batch("left")
     inputs["encoder_hidden_states"] = torch.randn(3, 4, WIDTH)
-    with pytest.warns(UserWarning, match="the model is a decoder"):
-        counts = assert_twins(fused, stock, lambda m: m(**inputs, use_cache=False).logits[real])
+    inputs["encoder_attention_mask"] = torch.ones(3, 4).tril()
+    counts = assert_twins(fused, stock, lambda m: m(**inputs, use_cache=False).logits[real])
     assert counts == {"attention": 4, "add_layer_norm": 6, "feed_forward": 2}
-    del inputs["encoder_hidden_states"]
+    del inputs["encoder_hidden_states"], inputs["encoder_attention_mask"]
     ours, theirs = ff.accelerate(fused).eval(), stock.eval()
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     assert_near(*(torch.stack(m.generate(**inputs, **options).logits) for m in (ours, theirs)))
@@ -85,17 +85,18 @@ def test_each_dropout_keeps_its_place(kind):
 class TestSkipPadding:
     @pytest.mark.parametrize("side", ["right", "left", "holes"])
     @pytest.mark.parametrize("kind", BERT_FAMILY)
-    def test_real_positions_match_and_the_rest_are_zero(self, kind, side):
+    def test_real_and_first_positions_match_and_the_rest_are_zero(self, kind, side):
         stock, (inputs, real) = build(kind), batch(side)
-        fused = accelerated(stock, skip_padding=True)
-        assert assert_twins(fused, stock, at_real_positions(side)) == PACKED
-        assert not fused(**inputs).last_hidden_state[~real].any()
+        fused, kept = accelerated(stock, skip_padding=True), real | (torch.arange(7) == 0)
+        counts = assert_twins(fused, stock, lambda m: m(**inputs)[0][kept])
+        assert counts == (PACKED if side == "right" else FUSED)
+        assert not fused(**inputs).last_hidden_state[~kept].any()
 
     @pytest.mark.parametrize("asked_by", ["argument", "config"])
     @pytest.mark.parametrize("kind", BOTH_LAYOUTS)
     def test_hidden_states_and_attentions_come_back_padded(self, kind, asked_by, tmp_path):
         flags = {"output_hidden_states": True, "output_attentions": True}
-        stock, (inputs, real) = build(kind, **flags if asked_by == "config" else {}), batch("holes")
+        stock, (inputs, real) = build(kind, **flags if asked_by == "config" else {}), batch()
         fused = accelerated(stock, skip_padding=True)
         ours, theirs = (
             m(**inputs, **flags if asked_by == "argument" else {}) for m in (fused, stock)
@@ -126,7 +127,7 @@ class TestSkipPadding:
 
     def test_a_mask_that_does_more_than_pad_is_obeyed(self):
         stock, ids = build("bert"), batch()[0]["input_ids"]
-        mask = torch.full((3, 1, 7, 7), torch.finfo().min).triu(1)
+        mask = torch.full((3, 1, 7, 7), torch.finfo().min).triu(2)
         with pytest.warns(UserWarning, match="does more than remove padding"):
             assert_twins(accelerated(stock, skip_padding=True), stock, lambda m: m(ids, mask)[0])
 
@@ -272,8 +273,7 @@ class TestSubclasses:
         stock.encoder.layer[0].__class__ = Doubled
         fused = accelerated(stock, skip_padding=True)
         assert type(fused.encoder.layer[0]) is Doubled
-        with pytest.warns(UserWarning, match="a layer has its own forward"):
-            assert_twins(fused, stock, at_real_positions())
+        assert assert_twins(fused, stock, at_real_positions())["packed_attention"] == 2
 
     def test_custom_attention_keeps_its_additive_mask(self):
         stock = build("bert")
@@ -389,7 +389,10 @@ def test_the_trainer_trains_and_evaluates_alike(tmp_path):
 def test_compiles_as_one_graph(skip):
     stock, inputs = build("bert", "ForMaskedLM", num_hidden_layers=1), masked_batch()
     fused = accelerated(stock, skip_padding=skip, skip_logits=skip)
+    states = []
+    fused.bert.register_forward_hook(lambda module, args, out: states.append(out[0]))
     fused.compile(fullgraph=True, backend="aot_eager")
     counts = assert_twins(fused, stock, lambda m: m(**inputs).loss)
     assert counts["feed_forward"] == 1
-    assert counts["packed_attention"] == counts["linear_cross_entropy"] == skip
+    assert counts["linear_cross_entropy"] == skip
+    assert states[0][1, 3:].any() != skip  # padding

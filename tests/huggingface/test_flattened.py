@@ -71,3 +71,11 @@ def test_offsets_that_are_edited_in_place_are_read_again():
     fused(**inputs)
     offsets[1] += 1
     assert_each_as_on_its_own(fused, stock, inputs)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_with_skip_padding_positions_keep_examples_apart_in_an_encoder(kind):
+    stock = build(kind)
+    fused = accelerated(stock, skip_padding=True)
+    counts = assert_each_as_on_its_own(fused, stock, flattened(offsets=False))
+    assert (counts["packed_attention"], counts["attention"]) == (2, 0)
