@@ -34,7 +34,7 @@ class LanguageModel(nn.Module):
             return
         stock_forward = cls.forward
         source = sys.modules[stock_forward.__module__]
-        # See `_criterion`, which cannot stand in for nn.CrossEntropyLoss under that name.
+        # `_intercept_in_graph` cannot stand in for nn.CrossEntropyLoss under that name.
         names = inspect.unwrap(stock_forward).__code__.co_names
         compiles = "CrossEntropyLoss" not in names or hasattr(source, "CrossEntropyLoss")
         position = list(inspect.signature(stock_forward).parameters).index("labels") - 1
@@ -68,7 +68,8 @@ def _without_logits(
     kwargs: dict[str, Any],
 ) -> Any:
     projection = model.get_output_embeddings()
-    if reason := _obstacle(model, projection, source):
+    holders = _holders(model, projection)
+    if reason := _obstacle(model, holders, projection, source):
         _warn(reason)
         return forward(model, *args, **kwargs)
 
@@ -78,17 +79,16 @@ def _without_logits(
         heads.append(Head(projection, hidden_states))
         return heads[-1].defer()
 
-    replaces_criterion = torch.compiler.is_compiling() and hasattr(source, "CrossEntropyLoss")
-    if replaces_criterion:
-        source.CrossEntropyLoss = _criterion
-    projection.__dict__["forward"] = defer
+    if torch.compiler.is_compiling():
+        undo = _intercept_in_graph(holders[-1], projection, defer, source)
+    else:
+        projection.forward = defer
+        undo = functools.partial(delattr, projection, "forward")
     try:
         outputs = forward(model, *args, **kwargs)
     finally:
-        projection.__dict__.pop("forward")
-        if replaces_criterion:
-            source.CrossEntropyLoss = nn.CrossEntropyLoss
-    skipped = bool(heads) and all(head.gave_loss and not head.gave_logits for head in heads)
+        undo()
+    skipped = len(heads) > 0 and all(head.gave_loss and not head.gave_logits for head in heads)
     if not skipped and any(head.gave_logits for head in heads):
         _warn(f"the loss of {type(model).__name__} needs them")
     elif not heads:
@@ -96,8 +96,39 @@ def _without_logits(
     return _settle(outputs, skipped)
 
 
+def _intercept_in_graph(
+    holder: Any, projection: nn.Module, defer: Callable[..., Any], source: Any
+) -> Callable[[], None]:
+    """The compiler cannot take an attribute off a module again, so the whole module is replaced.
+
+    It also puts a new CrossEntropyLoss straight into its graph, past __torch_function__.
+    """
+    name = next(name for name, child in holder._modules.items() if child is projection)
+    holder._modules[name] = _StandIn(projection, defer)
+    has_criterion = hasattr(source, "CrossEntropyLoss")
+    if has_criterion:
+        source.CrossEntropyLoss = _criterion
+
+    def undo() -> None:
+        holder._modules[name] = projection
+        if has_criterion:
+            source.CrossEntropyLoss = nn.CrossEntropyLoss
+
+    return undo
+
+
+class _StandIn:
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 def _criterion(*args: Any, **options: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """The compiler puts a new CrossEntropyLoss straight into its graph, past __torch_function__."""
     return lambda logits, target: F.cross_entropy(logits, target, *args, **options)
 
 
@@ -115,9 +146,10 @@ def _settle(outputs: Any, skipped: bool) -> Any:
     return tuple(settle(value) for value in kept)
 
 
-def _obstacle(model: PreTrainedModel, projection: nn.Module, source: Any) -> str | None:
-    holders = _holders(model, projection)
-    if holders is None or not is_plain_linear(projection):
+def _obstacle(
+    model: PreTrainedModel, holders: list[nn.Module], projection: nn.Module, source: Any
+) -> str | None:
+    if not holders or not is_plain_linear(projection):
         return "the last projection is wrapped, hooked or quantised"
     if any(is_intercepted(holder) or not _is_known(type(holder)) for holder in holders[1:]):
         return "the head is wrapped or hooked"
@@ -138,13 +170,14 @@ def _is_loss_patched(modeling_module: str) -> bool:
     return not all(map(_is_known, (F.cross_entropy, criterion, *LOSS_MAPPING.values())))
 
 
-def _holders(module: nn.Module, inner: nn.Module) -> list[nn.Module] | None:
+def _holders(module: nn.Module, inner: nn.Module) -> list[nn.Module]:
     """The modules that lead down to `inner`. Heads come last, so the search runs backwards."""
     for child in reversed(list(module.children())):
-        below = [] if child is inner else _holders(child, inner)
-        if below is not None:
+        if child is inner:
+            return [module]
+        if below := _holders(child, inner):
             return [module, *below]
-    return None
+    return []
 
 
 def _stock_forward(model: nn.Module) -> Callable[..., Any]:
