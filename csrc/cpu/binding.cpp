@@ -63,18 +63,22 @@ bool is_amd() {
 }
 
 void column_sums(const Kernels& k, Object matrix, Object sums) {
-  const Index width = count_elements(sums);
-  call(k.column_sums, to_matrix(matrix, count_elements(matrix) / width, width),
-       to_vector(sums, width));
+  const Rows rows(matrix, count_elements(sums));
+  submit([&k](int threads, In matrix, In sums) { k.column_sums(matrix, sums, threads); },
+         rows(matrix), rows.per_column(sums));
 }
 
 void matmul(const Kernels& k, Object a, Object b, Object out, Object bias, bool accumulate) {
-  call(k.matmul, MatmulProblem{to_tensor(a), to_tensor(b), to_tensor(bias), accumulate},
-       result(to_tensor(out)));
+  const auto kernel = [&k, accumulate](int threads, In a, In b, In out, In bias) {
+    k.matmul({a, b, bias, accumulate}, result(out), threads);
+  };
+  submit(kernel, to_tensor(a), to_tensor(b), to_tensor(out), to_tensor(bias));
 }
 
 double spin_multiply_adds(const Kernels& k, Object dtype, Index rounds) {
-  return call(k.spin_multiply_adds, to_dtype(dtype), rounds);
+  const DType type = to_dtype(dtype);
+  return run_now([&](int threads) { return k.spin_multiply_adds(type, rounds, threads); },
+                 std::array<Tensor, 0>{});
 }
 
 template <class Plan, class... Settings>
@@ -104,6 +108,9 @@ PYBIND11_MODULE(_cpu, module) {
   bind_plan<ActivationPlan, Index, std::string, Rate>(module, "ActivationPlan")
       .def("backward", &ActivationPlan::backward);
   bind_plan<CrossEntropyPlan, Index, Index, float>(module, "CrossEntropyPlan");
+  py::class_<Launch>(module, "Launch", py::module_local())
+      .def("run", [](const Launch& launch, const py::list& addresses) { launch.run(addresses); });
+  module.def("set_recorder", [](py::object function) { recorder = function.release(); });
   module.def("runnable_kernels", runnable_kernels);
   module.def("is_amd", is_amd);
   module.def("advise_huge_pages", [](Object tensor) { result(to_tensor(tensor)); });

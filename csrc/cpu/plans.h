@@ -6,24 +6,19 @@
 #include <string>
 #include <utility>
 
-#include "python_tensors.h"
+#include "launch.h"
 
 namespace ff {
 
-using Object = py::handle;
+using In = const Tensor&;
 using Rate = std::pair<int, float>;  // the dropout threshold and the keep scale
 
-template <class Kernel, class... Arguments>
-auto call(Kernel kernel, const Arguments&... arguments) {
-  const int threads = py::cast<int>(torch->thread_count());
-  const py::gil_scoped_release release;
-  return kernel(arguments..., threads);
+inline Dropout to_dropout(In seed, Rate rate) {
+  if (!seed) return {0, 0, rate.second};
+  return {*seed.as<std::uint64_t>(), rate.first, rate.second};
 }
 
-inline Dropout to_dropout(Object seed, Rate rate) {
-  if (seed.is_none()) return {0, 0, rate.second};
-  return {*reinterpret_cast<std::uint64_t*>(to_address(seed)), rate.first, rate.second};
-}
+inline Tensor to_seed(Object seed) { return to_vector(seed, 1); }
 
 struct AttentionPlan {
   const Kernels& kernels;
@@ -33,18 +28,24 @@ struct AttentionPlan {
   Rate rate;
 
   void forward(const py::tuple& inputs, Object out, Object remainder, Object stats) const {
-    call(kernels.attention_forward, problem(inputs),
-         AttentionOutputs{result(heads(out)), result(heads(remainder)), heads(stats)});
+    const auto kernel = [*this](int threads, In out, In remainder, In stats, const auto&... in) {
+      kernels.attention_forward(problem(in...), {result(out), result(remainder), stats}, threads);
+    };
+    submit_with(inputs, kernel, heads(out), heads(remainder), heads(stats));
   }
 
   void backward(const py::tuple& inputs, Object out, Object remainder, Object stats,
                 Object grad_out, Object grad_query, Object grad_key, Object grad_value,
                 Object grad_bias, Object grad_relative_bias) const {
-    call(kernels.attention_backward, problem(inputs),
-         AttentionOutputs{heads(out), heads(remainder), heads(stats)},
-         AttentionGradients{heads(grad_out), result(heads(grad_query)), result(heads(grad_key)),
-                            result(heads(grad_value)), to_tensor(grad_bias),
-                            to_tensor(grad_relative_bias)});
+    const auto kernel = [*this](int threads, In out, In remainder, In stats, In grad_out, In dq,
+                                In dk, In dv, In grad_bias, In grad_table, const auto&... in) {
+      kernels.attention_backward(
+          problem(in...), {out, remainder, stats},
+          {grad_out, result(dq), result(dk), result(dv), grad_bias, grad_table}, threads);
+    };
+    submit_with(inputs, kernel, heads(out), heads(remainder), heads(stats), heads(grad_out),
+                heads(grad_query), heads(grad_key), heads(grad_value), to_tensor(grad_bias),
+                to_tensor(grad_relative_bias));
   }
 
  private:
@@ -59,23 +60,21 @@ struct AttentionPlan {
             {0, t.stride[1], t.stride[0], t.stride[2]}};
   }
 
-  AttentionProblem problem(const py::tuple& inputs) const {
+  // The kernel gets `others`, and then the arguments of `problem`.
+  template <class Kernel, class... Tensors>
+  static void submit_with(const py::tuple& inputs, const Kernel& kernel, const Tensors&... others) {
     const auto in = inputs.begin();
-    return {heads(in[0]),
-            heads(in[1]),
-            heads(in[2]),
-            to_tensor(in[3]),
-            to_tensor(in[4]),
-            to_tensor(in[5]),
-            to_tensor(in[6]),
-            to_tensor(in[7]),
-            window_left,
-            window_right,
-            top_left,
-            scale,
-            softcap,
-            to_dropout(in[8], rate),
-            inputs.size() > 11 ? to_tensor(in[11]) : Tensor{}};
+    submit(kernel, others..., heads(in[0]), heads(in[1]), heads(in[2]), to_tensor(in[3]),
+           to_tensor(in[4]), to_tensor(in[5]), to_tensor(in[6]), to_tensor(in[7]), to_seed(in[8]),
+           to_tensor(in[11]));
+  }
+
+  AttentionProblem problem(In query, In key, In value, In mask, In bias, In slopes,
+                           In query_offsets, In key_offsets, In seed, In relative_bias) const {
+    return {
+        query,        key,         value,        mask,     bias,  slopes,  query_offsets,
+        key_offsets,  window_left, window_right, top_left, scale, softcap, to_dropout(seed, rate),
+        relative_bias};
   }
 };
 
@@ -97,30 +96,31 @@ struct LayerNormPlan {
 
   void forward(Object x, Object residual, Object weight, Object bias, Object seed, Object out,
                Object total, Object stats, Object copy) const {
+    const auto kernel = [*this](int threads, In x, In residual, In weight, In bias, In seed, In out,
+                                In total, In stats, In copy) {
+      kernels.layer_norm_forward({x, residual, weight, bias, to_dropout(seed, rate), eps},
+                                 {result(out), result(total), stats, result(copy)}, threads);
+    };
     const Rows rows(x, width);
-    call(kernels.layer_norm_forward,
-         LayerNormProblem{rows(x), rows(residual), rows.per_column(weight), rows.per_column(bias),
-                          to_dropout(seed, rate), eps},
-         LayerNormOutputs{result(rows(out)), result(rows(total)), rows.per_row(stats, 2),
-                          result(rows(copy))});
+    submit(kernel, rows(x), rows(residual), rows.per_column(weight), rows.per_column(bias),
+           to_seed(seed), rows(out), rows(total), rows.per_row(stats, 2), rows(copy));
   }
 
   void backward(Object x, Object residual, Object weight, Object seed, Object stats, bool summed,
                 Object grad_out, Object grad_total, Object grad_x, Object grad_residual,
                 Object grad_weight, Object grad_bias, Object grad_x_sums) const {
+    const auto kernel = [*this, summed](int threads, In x, In residual, In weight, In seed,
+                                        In stats, In grad_out, In grad_total, In grad_x,
+                                        In grad_residual, const auto&... vectors) {
+      kernels.layer_norm_backward(
+          {x, residual, weight, {}, to_dropout(seed, rate), eps, summed}, stats,
+          {grad_out, grad_total, result(grad_x), result(grad_residual), vectors...}, threads);
+    };
     const Rows rows(stats.is_none() ? grad_total : x, width);
-    call(kernels.layer_norm_backward,
-         LayerNormProblem{rows(x),
-                          rows(residual),
-                          rows.per_column(weight),
-                          {},
-                          to_dropout(seed, rate),
-                          eps,
-                          summed},
-         rows.per_row(stats, 2),
-         LayerNormGradients{rows(grad_out), rows(grad_total), result(rows(grad_x)),
-                            result(rows(grad_residual)), rows.per_column(grad_weight),
-                            rows.per_column(grad_bias), rows.per_column(grad_x_sums)});
+    submit(kernel, rows(x), rows(residual), rows.per_column(weight), to_seed(seed),
+           rows.per_row(stats, 2), rows(grad_out), rows(grad_total), rows(grad_x),
+           rows(grad_residual), rows.per_column(grad_weight), rows.per_column(grad_bias),
+           rows.per_column(grad_x_sums));
   }
 };
 
@@ -130,17 +130,22 @@ class ActivationPlan {
       : kernels_(kernels), width_(width), activation_(named(name)), rate_(rate) {}
 
   void forward(Object projected, Object seed, Object hidden) const {
+    const auto kernel = [*this](int threads, In projected, In seed, In hidden) {
+      kernels_.activation_forward({projected, activation_, to_dropout(seed, rate_)}, result(hidden),
+                                  threads);
+    };
     const Rows rows(projected, width_);
-    call(kernels_.activation_forward,
-         ActivationProblem{rows(projected), activation_, to_dropout(seed, rate_)},
-         result(rows(hidden)));
+    submit(kernel, rows(projected), to_seed(seed), rows(hidden));
   }
 
   void backward(Object projected, Object seed, Object grad, Object hidden, Object grad_bias) const {
+    const auto kernel = [*this](int threads, In projected, In seed, In grad, In hidden, In sums) {
+      kernels_.activation_backward({projected, activation_, to_dropout(seed, rate_)}, grad,
+                                   result(hidden), sums, threads);
+    };
     const Rows rows(projected, width_);
-    call(kernels_.activation_backward,
-         ActivationProblem{rows(projected), activation_, to_dropout(seed, rate_)}, rows(grad),
-         result(rows(hidden)), rows.per_column(grad_bias));
+    submit(kernel, rows(projected), to_seed(seed), rows(grad), rows(hidden),
+           rows.per_column(grad_bias));
   }
 
  private:
@@ -165,11 +170,13 @@ struct CrossEntropyPlan {
 
   void forward(Object logits, Object target, Object class_weight, Object row_scale,
                Object losses) const {
+    const auto kernel = [*this](int threads, In logits, In target, In weight, In scale, In losses) {
+      kernels.cross_entropy({logits, target, weight, ignore_index, label_smoothing}, losses, scale,
+                            threads);
+    };
     const Rows rows(logits, classes);
-    call(kernels.cross_entropy,
-         CrossEntropyProblem{rows(logits), rows.per_row(target), rows.per_column(class_weight),
-                             ignore_index, label_smoothing},
-         rows.per_row(losses), rows.per_row(row_scale));
+    submit(kernel, rows(logits), rows.per_row(target), rows.per_column(class_weight),
+           rows.per_row(row_scale), rows.per_row(losses));
   }
 };
 

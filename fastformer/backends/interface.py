@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastformer.backends.recording import add_up, recordable
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
 
@@ -53,6 +55,8 @@ class Backend(ABC):
     rounds_weights = False
     # Whether joining a layer's weights for one product costs less than a product for each.
     joins_weights = True
+    alignment = 16  # bytes; what a recorded launch may assume of an allocation's address
+    pooled_bytes = 2**23  # up to here, a buffer's allocation costs the host more than its use
 
     @abstractmethod
     def refusal(self, kind: Kind) -> str | None:
@@ -85,28 +89,35 @@ class Backend(ABC):
         that dtype or, without a bias, fp32. Such a product may pass through the dtype of `a`, as
         it does under autocast, unless it needs the `full_range` of fp32.
         """
-        if out.dtype != a.dtype:
-            if a.is_cuda and (full_range or not accumulate) and _cublas_can_widen(a):
-                if accumulate:
-                    out.add_(torch.mm(a, b, out_dtype=out.dtype))
-                else:
-                    torch.mm(a, b, out_dtype=out.dtype, out=out)
-                return
-            if not full_range:
-                product = torch.mm(a, b, out=a.new_empty(out.shape))
-                out.add_(product) if accumulate else out.copy_(product)
-                return
-            a, b = a.float(), b.float()
-        if accumulate:
-            torch.addmm(out, a, b, out=out)
-        elif bias is not None:
-            torch.addmm(bias, a, b, out=out)
-        else:
-            torch.mm(a, b, out=out)
+        _multiply(a, b, out, bias, accumulate, full_range)
 
     def column_sums(self, matrix: Tensor, sums: Tensor) -> None:
         """Both are contiguous, and not empty."""
-        torch.sum(matrix, 0, dtype=sums.dtype, out=sums)
+        add_up(matrix, 0, sums)
+
+
+@recordable
+def _multiply(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, full_range: bool
+) -> None:
+    if out.dtype != a.dtype:
+        if a.is_cuda and (full_range or not accumulate) and _cublas_can_widen(a):
+            if accumulate:
+                out.add_(torch.mm(a, b, out_dtype=out.dtype))
+            else:
+                torch.mm(a, b, out_dtype=out.dtype, out=out)
+            return
+        if not full_range:
+            product = torch.mm(a, b, out=a.new_empty(out.shape))
+            out.add_(product) if accumulate else out.copy_(product)
+            return
+        a, b = a.float(), b.float()
+    if accumulate:
+        torch.addmm(out, a, b, out=out)
+    elif bias is not None:
+        torch.addmm(bias, a, b, out=out)
+    else:
+        torch.mm(a, b, out=out)
 
 
 def _cublas_can_widen(half: Tensor) -> bool:

@@ -8,18 +8,18 @@ from fastformer.backends.interface import Request
 
 Value = TypeVar("Value")
 
-_MOST_ENTRIES = 4096
 _caches: list["Cache[Any]"] = []
 
 
 class Cache(dict[Hashable, Value]):
     """Starts afresh when it is full, so that a hit costs no more than a dictionary's."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 4096) -> None:
+        self._most = most
         _caches.append(self)
 
     def keep(self, key: Hashable, value: Value) -> Value:
-        if len(self) >= _MOST_ENTRIES:
+        if len(self) >= self._most:
             self.clear()
         self[key] = value
         return value

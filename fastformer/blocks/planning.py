@@ -4,7 +4,6 @@ Kernels trust their arguments, so every size is checked here. A layer that does 
 the composed ops, which either serve it or word the error.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,29 +14,11 @@ from fastformer.backends.interface import KERNEL_DTYPES, Backend, Request
 from fastformer.backends.reference import attention, feed_forward, layer_norm
 from fastformer.blocks import spec, stages
 from fastformer.blocks.composed import Context
+from fastformer.blocks.products import Part, Product, Slot
+from fastformer.blocks.program import PlannedStep, Program
 from fastformer.blocks.reading import Reading, training_flag
-from fastformer.blocks.stages import Part, Product, Slot
 from fastformer.ops import arguments
 from fastformer.ops.attention import settle_options
-
-
-@dataclass
-class PlannedStep:
-    opening: stages.Norm | None
-    body: stages.Attention | stages.FeedForward
-    sum: stages.Sum
-    reads_stream: bool  # no norm stands between the stream and the body
-
-
-@dataclass
-class Program:
-    steps: list[PlannedStep]
-    products: list[Product]
-    dtype: torch.dtype  # of the products
-    seeds: int
-    closes: bool
-    backend: Backend
-    calls: list[tuple[str, str]]  # the ops and back ends that `trace` reports
 
 
 class _Unfit(Exception):
@@ -71,7 +52,7 @@ class _Planner:
         for parameter in self.parameters:
             if parameter is not None:
                 _require(parameter.device == x.device and parameter.dtype in KERNEL_DTYPES)
-                _require(parameter.numel() and (parameter.dim() == 2 or parameter.is_contiguous()))
+                _require(parameter.numel())
 
     def program(self, is_normalized: bool) -> Program:
         steps, count = [], len(self.block.steps)
@@ -145,10 +126,7 @@ class _Planner:
         else:
             from_tokens = self.product(backend, body.inputs, self.width, parts)
         second = self.product(backend, [body.output], inner)
-        memory_dtype = None if memory is None else memory.dtype
-        return stages.Attention(
-            from_tokens, from_memory, second, plan, self.seed(rate), memory_dtype
-        )
+        return stages.Attention(from_tokens, from_memory, second, plan, self.seed(rate))
 
     def feed_forward(self, body: spec.FeedForward) -> stages.FeedForward:
         name = body.activation
@@ -161,28 +139,24 @@ class _Planner:
         return stages.FeedForward(first, second, plan, self.seed(rate))
 
     def norm(self, path: str) -> stages.Norm:
-        plan, slot, dtypes = self.norm_kernels(path, 0.0)
-        return stages.Norm(plan, slot, dtypes, self.dtype)
+        return stages.Norm(*self.norm_kernels(path, 0.0), self.dtype)
 
     def sum(self, step: spec.Step, path: str | None, out_dtype: Any, source: Product) -> stages.Sum:
         _require(source.outputs == self.width)
         rate = self.rate(step.dropout)
-        plan, slot, dtypes = self.norm_kernels(path, rate)
-        is_post = step.post is not None
-        return stages.Sum(plan, self.seed(rate), slot, dtypes, is_post, out_dtype, source)
+        plan, slot = self.norm_kernels(path, rate)
+        return stages.Sum(plan, self.seed(rate), slot, step.post is not None, out_dtype, source)
 
-    def norm_kernels(self, path: str | None, rate: float) -> tuple[Any, Any, tuple[Any, Any]]:
-        """The plan, the slot of the weight, and the dtypes of the weight and the bias."""
-        slot, eps, dtypes = None, 0.0, [None, None]
+    def norm_kernels(self, path: str | None, rate: float) -> tuple[Any, Any]:
+        """The plan, and the slot of the weight."""
+        slot, eps = None, 0.0
         if path is not None:
             index, shape, eps = self.facts[path]
             _require(shape == (self.width,) and isinstance(eps, (int, float)) and eps >= 0)
-            for place, vector in enumerate(self.parameters[index : index + 2]):
-                _require(vector is None or vector.shape == shape)
-                dtypes[place] = None if vector is None else vector.dtype
+            _require(all(v is None or v.shape == shape for v in self.parameters[index : index + 2]))
             slot = Slot.PARAMETERS + index
         request = layer_norm.Request(self.device, self.dtype, self.width, rate, float(eps), True)
-        return self.kernels(path and layer_norm.OP, request), slot, (dtypes[0], dtypes[1])
+        return self.kernels(path and layer_norm.OP, request), slot
 
     def kernels(self, caller: str | None, request: Request, torch_can_run: bool = False) -> Any:
         chosen = choice.select(request.kind(), None, torch_can_run)
@@ -199,7 +173,7 @@ class _Planner:
         (index, transposed), weight = self.facts[path], self.weight(path)
         outputs, bias = weight.shape[1 if transposed else 0], self.parameters[index + 1]
         _require(bias is None or (bias.shape == (outputs,) and bias.dtype == weight.dtype))
-        return Part(Slot.PARAMETERS + index, outputs, bias is not None)
+        return Part(Slot.PARAMETERS + index, outputs)
 
     def product(
         self, backend: Backend, paths: Any, inputs: int, parts: list[Part] | None = None
@@ -210,7 +184,7 @@ class _Planner:
         _require(first.dtype == self.dtype or (self.half and first.dtype == torch.float32))
         for weight in map(self.weight, paths):
             _require(weight.dtype == first.dtype and weight.shape[0 if transposed else 1] == inputs)
-        self.products.append(Product(backend, parts, first, self.dtype, transposed))
+        self.products.append(Product(backend, parts, inputs, self.dtype, transposed))
         return self.products[-1]
 
     def rate(self, dropout: spec.Dropout) -> float:

@@ -1,6 +1,7 @@
 """Checks a call's arguments once for all the calls that look the same."""
 
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ Run = TypeVar("Run", bound=Callable[..., Any])
 
 PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _CONSTANTS = frozenset((type(None), bool, int, float, str))
+_facts = attrgetter("shape", "dtype", "device", "requires_grad")
 _checked: plans.Cache[Any] = plans.Cache()
 
 
@@ -47,6 +49,24 @@ def _signature(check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -
         return None
     device = tensors[0].device
     return (*facts, autocast_dtype(device), choice.settings(device))
+
+
+def describe(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
+    """Each tensor's shape, dtype, device and need of a gradient; None unless all are plain."""
+    facts: list[Any] = []
+    try:
+        for t in tensors:
+            if t is None:
+                facts.append(None)
+            elif type(t) in PLAIN_TENSORS and not (t.is_neg() or t._is_zerotensor()):
+                if not t.untyped_storage().nbytes():
+                    return None
+                facts.append(_facts(t))
+            else:
+                return None
+    except RuntimeError:
+        return None
+    return tuple(facts)
 
 
 def are_plain(tensors: Iterable[Any]) -> bool:

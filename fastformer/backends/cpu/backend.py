@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import interface
+from fastformer.backends import interface, recording
 from fastformer.backends.dropout import drop_threshold, keep_scale
 from fastformer.backends.interface import Backend, Kind
 
 # With fewer rows than this, packing the weights costs more than our product gains.
 _FEWEST_PACKED_ROWS = 16
+_FEWEST_IN_HUGE_PAGES = 2**19  # elements
 _FEWEST_ROWS = 2  # for weights that it reads in place
 
 
 class CpuBackend(Backend):
     name = "cpu"
     joins_weights = False  # a product costs no launch, and a copy of the weights a pass over memory
+    alignment = 1
+    pooled_bytes = 2**20
 
     def __init__(self) -> None:
         self._builds: dict[str, Any] = {}
@@ -33,6 +36,7 @@ class CpuBackend(Backend):
         except ImportError as error:
             self._load_error = f"the CPU extension is not built or does not load ({error})"
             return
+        self.extension.set_recorder(_record)
         self._builds = self.extension.runnable_kernels()
         self.instruction_set = os.environ.get("FASTFORMER_CPU_ISA") or self.instruction_sets[0]
 
@@ -79,7 +83,8 @@ class CpuBackend(Backend):
         elif out.shape[0] >= self._fewest_own_rows(a, b, out, full_range):
             self.kernels.matmul(a, b, out, bias, accumulate)
         else:
-            self.extension.advise_huge_pages(out)
+            if out.numel() >= _FEWEST_IN_HUGE_PAGES:
+                recording.recordable(self.extension.advise_huge_pages)(out)
             super().matmul(a, b, out, bias, accumulate)
 
     def _fewest_own_rows(self, a: Tensor, b: Tensor, out: Tensor, full_range: bool) -> float:
@@ -114,6 +119,11 @@ class NativePlan(interface.Plan):
         super().__init__(backend, request)
         native = getattr(backend.extension, name)(backend.kernels, *constants)
         self.forward, self.backward = native.forward, getattr(native, "backward", None)
+
+
+def _record(launch: Any, addresses: list[int]) -> None:
+    assert recording.current.record is not None
+    recording.current.record.launch(launch.run, addresses)
 
 
 def rate(dropout_p: float) -> tuple[int, float]:

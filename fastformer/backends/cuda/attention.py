@@ -31,6 +31,7 @@ from fastformer.backends.cuda.attention_params import (
 from fastformer.backends.cuda.launch import Kernel, architecture, ceil_div
 from fastformer.backends.cuda.variant import Variant
 from fastformer.backends.interface import Backend, Kind
+from fastformer.backends.recording import add_up
 from fastformer.backends.reference import attention as contract
 from fastformer.backends.reference.attention import Inputs
 
@@ -140,10 +141,13 @@ class Plan(contract.Plan):
         if tensors is not given:
             _copy_back(given[6:], tensors[6:])
         if query_sums is not grad_query:
-            total = query_sums.sum(0) if copies > 1 else first_sums
+            total = first_sums
+            if copies > 1:
+                total = first_sums.new_empty(first_sums.shape)
+                add_up(query_sums, 0, total)
             grad_query.copy_(total if self._whole_rows else total[..., : grad_query.shape[-1]])
-        if bias_sums is not None and bias_sums is not grad_bias:
-            torch.sum(bias_sums, 2, keepdim=True, out=grad_bias)
+        if grad_bias is not None and bias_sums is not grad_bias:
+            add_up(bias_sums, 2, grad_bias[:, :, 0])
 
     def _describe(self, p: Problem, inputs: Inputs) -> tuple[Tensor | None, int, bool]:
         """Fills in all but query, key and value. Gives the mask that `p` points to, the grid's
@@ -241,14 +245,14 @@ def _bias_sums(grad_bias: Tensor, tile_queries: int) -> Tensor:
 def _is_aligned(tensor: Tensor) -> bool:
     """Whether every row is made of whole, aligned vectors: the kernels have no slower path."""
     *strides, step = byte_strides(tensor)
-    spans = (*strides, tensor.shape[-1] * tensor.element_size())
+    spans = (*strides, tensor.shape[-1] * tensor.itemsize)
     whole = math.gcd(tensor.data_ptr(), *spans) % VECTOR_BYTES == 0
-    return whole and step == tensor.element_size() and max(spans) < MAX_STRIDE_BYTES
+    return whole and step == tensor.itemsize and max(spans) < MAX_STRIDE_BYTES
 
 
 def _aligned_like(tensor: Tensor) -> Tensor:
     shape = (*tensor.shape[:-1], whole_vectors(tensor.shape[-1], tensor.dtype))
-    if math.prod(shape[1:]) * tensor.element_size() >= MAX_STRIDE_BYTES:
+    if math.prod(shape[1:]) * tensor.itemsize >= MAX_STRIDE_BYTES:
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has a stride of 32 GiB or more")
     return tensor.new_empty(shape)
 

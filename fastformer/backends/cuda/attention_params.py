@@ -82,7 +82,7 @@ class BackwardParams(Structure):
 
 def byte_strides(tensor: Tensor) -> list[int]:
     """0 along an axis of size 1, where torch's stride means nothing."""
-    element = tensor.element_size()
+    element = tensor.itemsize
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     return [stride * element if size > 1 else 0 for size, stride in axes]
 

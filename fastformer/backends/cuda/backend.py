@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         return attention.deferral(kind, launch.architecture(kind.device))
 
     def settings(self, device: torch.device) -> Hashable:
-        return os.environ.get(launch.EMULATE)
+        return os.environ.get(launch.EMULATE), torch._C._get_deterministic_algorithms()
 
 
 def usual_variants(architecture: int) -> list[Variant]:

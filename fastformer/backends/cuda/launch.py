@@ -1,12 +1,15 @@
 """Runs a variant on a card, or on the emulator when the tensors are on the CPU."""
 
+import ctypes
 import functools
 import os
-from collections.abc import Callable
+from array import array
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastformer.backends import recording
 from fastformer.backends.cuda import cards, driver, emulator
 from fastformer.backends.cuda.variant import Variant
 from fastformer.backends.nvidia import card
@@ -60,9 +63,36 @@ class Kernel:
         self.variant = variant
         # The blocks of one wave.
         self.resident_blocks = variant.min_blocks * multiprocessors(device)
-        # Takes the parameters and a grid's one to three sizes, and queues it on the current stream.
-        self.launch: Callable[..., None]
         if device.type == "cuda":
-            self.launch = driver.launcher(variant, architecture(device), device.index)
+            self._launch = driver.launcher(variant, architecture(device), device.index)
         else:
-            self.launch = emulator.launcher(variant, architecture(device))
+            self._launch = emulator.launcher(variant, architecture(device))
+
+    def launch(self, params: ctypes.Structure, *grid: int) -> None:
+        """Queues one to three sizes of blocks on torch's current stream."""
+        record = recording.current.record
+        if record is None:
+            return self._launch(params, *grid)
+        launch, struct, template = self._launch, type(params), array("Q", bytes(params))
+        used = {word: template[word] for word in _pointer_words(struct) if template[word]}
+        places = [(word, *recording.split_address(address)) for word, address in used.items()]
+
+        def replay(addresses: list[int]) -> None:
+            words = template[:]
+            for word, allocation, offset in places:
+                words[word] = addresses[allocation] + offset
+            launch(struct.from_buffer(words), *grid)
+
+        record.launch(replay, used.values())
+
+
+@functools.cache
+def _pointer_words(kind: Any, start: int = 0) -> tuple[int, ...]:
+    """Which of a struct's 8-byte words are pointers."""
+    if issubclass(kind, ctypes.Structure):
+        members = [(each, getattr(kind, name).offset) for name, each, *_ in kind._fields_]
+    elif issubclass(kind, ctypes.Array):
+        members = [(kind._type_, i * ctypes.sizeof(kind._type_)) for i in range(kind._length_)]
+    else:
+        return (start // 8,) if kind is ctypes.c_void_p else ()
+    return tuple(word for each, at in members for word in _pointer_words(each, start + at))

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_uint, c_void_p
 from typing import Any
@@ -92,15 +91,12 @@ class ColumnSums:
 
     def run(self, partial: Tensor, rows: int, results: Sequence[Tensor]) -> None:
         """Fills up to three results from fp32 `partial` [results, rows, width]."""
-        dtypes = tuple(map(_dtype_of, results))
+        dtypes = tuple([result.dtype for result in results])
         if dtypes not in self._bound:
             self._bound[dtypes] = Kernel(column_sums_variant(self._op, *dtypes), self._device)
-        addresses = tuple(map(Tensor.data_ptr, results))
+        addresses = tuple([result.data_ptr() for result in results])
         params = _ColumnSumsParams(partial.data_ptr(), addresses, rows, self._width)
         self._bound[dtypes].launch(params, self._blocks, len(results))
-
-
-_dtype_of = operator.attrgetter("dtype")
 
 
 @functools.cache

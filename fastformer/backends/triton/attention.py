@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastformer.backends.recording import add_up
 from fastformer.backends.reference import attention as contract
 from fastformer.backends.torch_cuda import allows_tf32
 from fastformer.backends.triton.arguments import (
@@ -211,7 +212,7 @@ def _bias_gradient(call: _Call, saved: Saved, grad_bias: Tensor) -> None:
     choices = call.choices(tiles, None, rows == 1)
     call.card.launch(Launch(attention_backward_bias, programs * splits, arguments, *choices))
     if splits > 1:
-        torch.sum(partial_sums, 0, out=grad_bias)
+        add_up(partial_sums, 0, grad_bias)
 
 
 @functools.cache
@@ -256,10 +257,10 @@ def _score_term(term: Tensor, key_length: int) -> tuple[View, str]:
     if term.shape[3] == 1:
         return View(term, _broadcast_strides(term), 1), "query"
     # Padding the rows costs one pass, and lets every length share the code with 16-byte loads.
-    vector = VECTOR_BYTES // term.element_size()
+    vector = VECTOR_BYTES // term.itemsize
     if key_length % vector or not is_aligned(term, vector):
         padded = term.new_empty((*term.shape[:3], count_tiles(key_length, vector) * vector))
-        padded[..., :key_length] = term
-        padded[..., key_length:] = 0
+        padded[..., :key_length].copy_(term)
+        padded[..., key_length:].zero_()
         term = padded
     return View(term, _broadcast_strides(term), vector), "pair"

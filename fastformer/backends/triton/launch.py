@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fastformer.backends import nvidia
+from fastformer.backends import nvidia, recording
+from fastformer.backends.recording import Buffer
 from fastformer.backends.triton.tiles import OLDEST_ARCHITECTURE
 from fastformer.triton_kernels.numerics import INTERPRETED
 from fastformer.triton_kernels.view import View
@@ -73,12 +75,12 @@ def _source(launch: Launch) -> ASTSource:
     def type_of(argument: Any, path: tuple[int, ...]) -> Any:
         if argument is None:
             constants[path] = None
-        if isinstance(argument, torch.Tensor):
+        if isinstance(argument, (torch.Tensor, Buffer)):
             return _POINTER_TYPES[argument.dtype]
         if not isinstance(argument, tuple):
             return _SCALAR_TYPES[type(argument)]
         if isinstance(argument, View):
-            address = argument.alignment * argument.pointer.element_size()
+            address = argument.alignment * argument.pointer.itemsize
             attributes[(*path, 0)] = [["tt.divisibility", address]]
             for axis in range(len(argument.strides)):
                 attributes[(*path, 1, axis)] = [["tt.divisibility", argument.alignment]]
@@ -122,8 +124,17 @@ class Card:
             raise RuntimeError(
                 f"{launch.programs} tiles are too many for one launch; split the batch"
             )
+        record = recording.current.record
         if launch.programs:
-            self._run(launch)
+            self._run(launch) if record is None else self._record(launch, record)
+
+    def _record(self, launch: Launch, record: recording.Record) -> None:
+        leaves, structure = tree_flatten(launch.arguments)
+
+        def replay(*leaves: Any) -> None:
+            self._run(launch._replace(arguments=tree_unflatten(leaves, structure)))
+
+        record.call(replay, *leaves)
 
     def _run(self, launch: Launch) -> None:
         raise NotImplementedError
@@ -169,15 +180,57 @@ class Gpu(Card):
         return binary
 
     def _run(self, launch: Launch) -> None:
+        self._start(launch, None, (*launch.arguments, *launch.constants))
+
+    def _record(self, launch: Launch, record: recording.Record) -> None:
+        """Triton's launcher takes plain tuples, and an address in a tensor's place."""
+        tuples: list[tuple[list[Any], list[Any], list[Any]]] = []  # the innermost first
+        used: list[int] = []
+
+        def describe(members: tuple[Any, ...]) -> int:
+            pointers, inner = [], []
+            for place, member in enumerate(members):
+                if type(member) is Buffer:
+                    used.append(member.data_ptr())
+                    pointers.append((place, *recording.split_address(used[-1])))
+                elif isinstance(member, tuple) and (index := describe(member)) >= 0:
+                    inner.append((place, index))
+            if not (pointers or inner):
+                return -1
+            template = list(members)
+            for place, *_ in (*pointers, *inner):
+                template[place] = None
+            tuples.append((template, pointers, inner))
+            return len(tuples) - 1
+
+        describe((*launch.arguments, *launch.constants))
+        runner = self._start(launch, None, None)
+
+        def replay(addresses: list[int]) -> None:
+            built: list[tuple[Any, ...]] = []
+            for template, pointers, inner in tuples:
+                members = template.copy()
+                for place, allocation, offset in pointers:
+                    members[place] = addresses[allocation] + offset
+                for place, index in inner:
+                    members[place] = built[index]
+                built.append(tuple(members))
+            self._start(None, runner, built[-1])
+
+        record.launch(replay, used)
+
+    def _start(self, launch: Any, runner: Any, arguments: tuple[Any, ...] | None) -> Any:
+        """On this card: finds the launch's runner unless it is given, and calls it if it can."""
         previous = torch.cuda.current_device()
         if previous != self._index or not hasattr(self._thread, "has_context"):
             # Left to itself, Triton gives a thread that has no context that of device 0.
             torch.cuda.set_device(self._index)
             self._thread.has_context = True
         try:
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
-            run = self.binary(launch)[launch.programs, 1, 1]
-            run(*launch.arguments, *launch.constants, stream=stream)
+            runner = runner or self.binary(launch)[launch.programs, 1, 1]
+            if arguments is not None:
+                runner(*arguments, stream=torch._C._cuda_getCurrentRawStream(self._index))
+            return runner
         finally:
             if previous != self._index:
                 torch.cuda._maybe_exchange_device(previous)  # which makes no context there

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastformer.backends.reference import layer_norm as contract
@@ -84,7 +83,7 @@ class Plan(contract.Plan):
         bands, constants = count_tiles(count, tiling.rows), (tiling, summed)
         row_sums = None
         if stats is not None and tiling.chunks > 1:
-            row_sums, kernel = torch.empty_like(stats), kernels.layer_norm_backward_row_sums
+            row_sums, kernel = stats.new_empty(stats.shape), kernels.layer_norm_backward_row_sums
             self._card.launch(Launch(kernel, bands, (*shared, row_sums), constants, self._warps))
 
         parts, vectors = min(bands, self._most_parts), (grad_weight, grad_bias, grad_x_sums)

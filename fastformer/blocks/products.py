@@ -1,0 +1,169 @@
+"""A fused layer's matrix products, and the state that its stages share while they are recorded.
+
+Tokens are the rows of contiguous matrices.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastformer.backends.interface import Backend
+from fastformer.backends.recording import recordable
+from fastformer.blocks.layout import Layout
+
+
+class Slot:
+    """Places among the node's inputs. The terms are a layout's offsets, mask and bias."""
+
+    X, NORMALIZED, MEMORY = range(3)
+    TERMS = (3, 6)  # of the tokens' layout, and of the memory's
+    PARAMETERS = 9
+
+
+@dataclass
+class State:
+    inputs: Sequence[Any]
+    needed: Sequence[bool]  # whether each input needs a gradient
+    layouts: tuple[Layout, Any]  # the tokens' and the memory's
+    seeds: Any = None
+    memory: Any = None  # in the products' dtype
+    operands: dict["Product", Any] = field(default_factory=dict)
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # still to be made
+    grads: dict[int, Tensor] = field(default_factory=dict)
+
+    def seed(self, index: int | None) -> Tensor | None:
+        return None if index is None else self.seeds[index]
+
+    def gradient(self, slot: int | None) -> Tensor | None:
+        """An input's gradient, still to be filled, if it needs one."""
+        if slot is None or not self.needed[slot]:
+            return None
+        if slot not in self.grads:
+            self.grads[slot] = self.inputs[slot].new_empty(self.inputs[slot].shape)
+        return self.grads[slot]
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if tensor.dtype == dtype:
+            return tensor
+        self.copies.append((tensor.new_empty(tensor.shape, dtype=dtype), tensor))
+        return self.copies[-1][0]
+
+    def make_copies(self) -> None:
+        """All in one launch."""
+        if self.copies:
+            targets, sources = zip(*self.copies, strict=True)
+            _copy_each(*targets, *sources)
+            self.copies.clear()
+
+
+@recordable
+def _copy_each(*tensors: Tensor) -> None:
+    half = len(tensors) // 2
+    torch._foreach_copy_(tensors[:half], tensors[half:])
+
+
+class Part(NamedTuple):
+    """One module's share of a product."""
+
+    slot: int  # of its weight; the bias has the next
+    outputs: int
+    rows: slice | None = None  # of a weight and a bias that serve two products
+
+    def of(self, whole: Any) -> Any:
+        return whole if whole is None or self.rows is None else whole[self.rows]
+
+
+@dataclass(eq=False)
+class Product:
+    """x·Wᵀ + b, for one or more weights whose outputs lie side by side."""
+
+    backend: Backend
+    parts: Sequence[Part]
+    inputs: int
+    dtype: torch.dtype
+    transposed: bool  # the weight is [inputs, outputs], and alone
+
+    def __post_init__(self) -> None:
+        self.sizes = [part.outputs for part in self.parts]
+        self.outputs = sum(self.sizes)
+
+    def prepare(self, state: State) -> None:
+        """Finds the operands. Casts and joins wait for the layer's one copy."""
+        weights, biases = self._own(state, 0), self._own(state, 1)
+        rounded_on_the_way = self.backend.rounds_weights and self.dtype == torch.bfloat16
+        casts = weights[0].dtype != self.dtype and not rounded_on_the_way
+        if len(weights) > 1 and (casts or self.backend.joins_weights):
+            weights, biases = [self._join(state, weights)], [self._join(state, biases)]
+        else:
+            weights = [state.cast(weights[0], self.dtype)] if casts else weights
+            biases = [bias if bias is None else state.cast(bias, self.dtype) for bias in biases]
+        state.operands[self] = weights, biases, casts
+
+    def forward(self, state: State, x: Tensor) -> Tensor:
+        weights, biases, _ = state.operands[self]
+        out = x.new_empty(x.shape[0], self.outputs)
+        for weight, bias, piece in zip(weights, biases, self._pieces(out, weights), strict=True):
+            self.backend.matmul(x, weight if self.transposed else weight.t(), piece, bias)
+        return out
+
+    def backward(
+        self, state: State, grad: Tensor, grad_x: Tensor | None, add: bool = False
+    ) -> None:
+        """Writes the input's gradient, or adds to it."""
+        if grad_x is None:
+            return
+        weights, _, casts = state.operands[self]
+        if len(weights) < len(self.parts) and not casts:  # a mere join is not worth keeping
+            weights = [self._join(state, self._own(state, 0))]
+            state.make_copies()
+        for weight, piece in zip(weights, self._pieces(grad, weights), strict=True):
+            self.backend.matmul(piece, weight.t() if self.transposed else weight, grad_x, None, add)
+            add = True
+
+    def learns(self, state: State) -> bool:
+        return any(state.needed[part.slot] for part in self.parts)
+
+    def learn(self, state: State, grad: Tensor, x: Tensor) -> None:
+        """The gradients of the weights that are not frozen."""
+        if len(self.parts) > 1 and all(state.needed[part.slot] for part in self.parts):
+            self.backend.matmul(grad.t(), x, self._joined_gradient(state, 0))
+            return
+        for part, piece in zip(self.parts, self._pieces(grad, self.parts), strict=True):
+            if (result := part.of(state.gradient(part.slot))) is not None:
+                left, right = (x, piece) if self.transposed else (piece, x)
+                self.backend.matmul(left.t(), right, result)
+
+    def bias_gradient(self, state: State) -> Tensor | None:
+        """Where a kernel is to write the column sums of the output's gradient, if anywhere."""
+        if len(self.parts) == 1:
+            return self.parts[0].of(state.gradient(self.parts[0].slot + 1))
+        is_needed = any(state.needed[part.slot + 1] for part in self.parts)
+        return self._joined_gradient(state, 1) if is_needed else None
+
+    def _own(self, state: State, which: int) -> list[Any]:
+        """The parts' weights (0) or biases (1)."""
+        return [part.of(state.inputs[part.slot + which]) for part in self.parts]
+
+    def _pieces(self, matrix: Tensor, each: Sequence[Any]) -> Sequence[Tensor]:
+        return matrix.split_with_sizes(self.sizes, 1) if len(each) > 1 else (matrix,)
+
+    def _join(self, state: State, tensors: list[Any]) -> Any:
+        given = [tensor for tensor in tensors if tensor is not None]
+        if not given:
+            return None
+        make = given[0].new_empty if len(given) == len(tensors) else given[0].new_zeros
+        joined = make(self.outputs, *given[0].shape[1:], dtype=self.dtype)
+        pairs = zip(joined.split_with_sizes(self.sizes), tensors, strict=True)
+        state.copies += [pair for pair in pairs if pair[1] is not None]
+        return joined
+
+    def _joined_gradient(self, state: State, which: int) -> Tensor:
+        like = state.inputs[self.parts[0].slot]
+        joined = like.new_empty((self.outputs, self.inputs)[: 2 - which])
+        for part, piece in zip(self.parts, joined.split_with_sizes(self.sizes), strict=True):
+            if state.needed[part.slot + which]:
+                state.grads[part.slot + which] = piece
+        return joined
