@@ -15,7 +15,7 @@ from fastformer.blocks.spec import Block
 from fastformer.ops.arguments import autocast_dtype
 from fastformer.ops.attention_operator import check_offsets
 from fastformer.ops.checking import are_plain, describe, watcher
-from fastformer.ops.operator import no_derivative
+from fastformer.ops.operator import for_each_gradient, has_batched_gradients, no_derivative
 
 
 class _Recorded(NamedTuple):
@@ -148,7 +148,10 @@ class _Layer(torch.autograd.Function):
         if torch.is_grad_enabled() or watcher() == "transform" or not are_plain((*grads, *saved)):
             if not are_plain(saved):
                 raise RuntimeError("a tensor that a fused layer saved has come back without memory")
-            return *_Gradients.apply(ctx.backward_pass, _Held(saved), anchor, *grads), None
+            arguments = ctx.backward_pass, _Held(saved), anchor, *grads
+            if has_batched_gradients(grads):
+                return *for_each_gradient(_Gradients.apply, arguments), None
+            return *_Gradients.apply(*arguments), None
         saved[:0] = grads
         return *ctx.backward_pass.run(saved, anchor), None
 
@@ -165,11 +168,6 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(backward: replay.Pass, saved: _Held, anchor: Tensor, *grads: Tensor) -> Any:
-        if any(map(torch._C._functorch.is_legacy_batchedtensor, grads)):
-            raise RuntimeError(
-                "fastformer's kernels cannot take is_grads_batched; use torch.func.vmap, or "
-                'run the forward pass under use_backend("reference")'
-            )
         real = [anchor.new_empty(grad.shape, dtype=grad.dtype).copy_(grad) for grad in grads]
         return tuple(backward.run([*real, *saved.tensors], anchor))
 

@@ -1,6 +1,6 @@
 """Makes a kernel behave as a torch op, and keeps the dispatcher's cost out of plain eager calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -102,6 +102,8 @@ class Operator:
         if watching == "transform":
             return self._transformable.apply(*self._named(args))
         if watching == "dispatcher" or not are_plain(args):
+            if not watching and has_batched_gradients(args):
+                return for_each_gradient(self, args)
             return self.op(*self._named(args))
         if watching or (
             torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
@@ -128,6 +130,33 @@ class Operator:
         outputs = self._allocate(*args)
         self._fill(outputs, *args)
         return outputs
+
+
+def has_batched_gradients(args: Sequence[Any]) -> bool:
+    """`is_grads_batched` and vectorised Jacobians use an older vmap, which has no custom rules."""
+    return any(
+        isinstance(a, Tensor) and torch._C._functorch.is_legacy_batchedtensor(a) for a in args
+    )
+
+
+def for_each_gradient(function: Callable[..., Outputs], args: Sequence[Any]) -> Outputs:
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    entries = {
+        place: torch._remove_batch_dim(arg, level, 0, 0).unbind()
+        for place, arg in enumerate(args)
+        if has_batched_gradients([arg])
+    }
+    results = [
+        function(
+            *[entries[place][index] if place in entries else a for place, a in enumerate(args)]
+        )
+        for index in range(len(next(iter(entries.values()))))
+    ]
+    columns = zip(*results, strict=True)
+    return tuple(
+        None if c[0] is None else torch._add_batch_dim(torch.stack(c), 0, level) for c in columns
+    )
 
 
 def no_derivative(subject: str) -> RuntimeError:

@@ -265,6 +265,19 @@ def test_a_pullback_called_after_its_transform(backend, example):
 
 
 @framework
+@each_example
+def test_batched_gradients(backend, example):
+    def gradients(function):
+        out = function(*inputs)
+        out = out[0] if isinstance(out, tuple) else out
+        directions = torch.stack([torch.ones_like(out), out.detach()])
+        return torch.autograd.grad(out, inputs[0], directions, is_grads_batched=True)
+
+    inputs = example.inputs(backend)
+    assert_close(gradients(example.function()), gradients(example.formula()))
+
+
+@framework
 def test_jacobian(backend):
     def jacobian(ops):
         return torch.func.jacrev(lambda q: ops.attention(q, key, value, causal=True))(query)

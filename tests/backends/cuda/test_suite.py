@@ -9,7 +9,7 @@ import pytest
 from tests.backends.cuda import processes
 
 pytestmark = pytest.mark.usefixtures("emulate")
-SUITE = ("tests/ops", "--backend", "cuda")
+SUITE = ("tests/ops", "tests/blocks", "--backend", "cuda")
 TENSOR_CORES = ("-k", "attention and (fp16 or torch.float16)")
 
 
@@ -29,4 +29,4 @@ def test_its_core_under_the_sanitizer(emulate):
 
 def test_the_attention_tile_that_only_later_cards_use(emulate):
     emulate(80, "forward")
-    processes.assert_tests_pass("tests/ops/test_attention.py", *SUITE[1:], "-k", "fp16")
+    processes.assert_tests_pass("tests/ops/test_attention.py", *SUITE[2:], "-k", "fp16")

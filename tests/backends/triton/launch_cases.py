@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from torch.utils._pytree import tree_map_only
 from triton.backends.nvidia.driver import CudaDriver
 
+from fastformer.backends import recording
 from fastformer.backends.triton import ahead_of_time, launch
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
@@ -60,16 +62,36 @@ def attention(length):
     return ahead_of_time.attention_workload(torch.bfloat16, 64, ("mask", "dropout"), length)
 
 
-def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices):
+def launch_now(card, job):
+    card.launch(job)
+
+
+def record_and_replay(card, job):
+    addresses = []
+
+    def buffer(tensor):
+        addresses.append(tensor.data_ptr())
+        return record.allocate(tensor.shape, tensor.dtype)
+
+    with recording.recording(torch.device("cpu")) as record:
+        card.launch(job._replace(arguments=tree_map_only(torch.Tensor, buffer, job.arguments)))
+    (step,) = record.steps
+    assert sorted(step.uses) == list(range(len(addresses)))
+    step.run(addresses)
+
+
+@pytest.mark.parametrize("start", [launch_now, record_and_replay])
+def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices, start):
     """The row kernels add empty tuples and a negative integer."""
     rows = [w for w in ahead_of_time.usual_workloads() if w.dtype == BF16 and not w.head_size]
     card, loaded = launch.Gpu(1), ctypes.c_int.in_dll(DRIVER, "modules_loaded")
+    loaded.value = 0
     for job in launches_of(attention(200), attention(1), *rows):
         binary = card.binary(job)
         widths = re.findall(r"^\s*\.param \.[a-z](\d+)", binary.asm["ptx"], re.MULTILINE)
         sizes = [int(width) // 8 for width in widths]
         (ctypes.c_int * 128).in_dll(DRIVER, "parameter_sizes")[: len(sizes) + 1] = [*sizes, 0]
-        card.launch(job)
+        start(card, job)
 
         received = (ctypes.c_uint64 * 128).in_dll(DRIVER, "parameters")[: len(sizes)]
         assert received == [*flattened(job.arguments), 0, 0]  # and Triton's two scratch pointers

@@ -14,7 +14,7 @@ def assert_pass_interpreted(*arguments):
 
 
 def test_the_shared_suite_and_what_is_particular_to_these_kernels():
-    assert_pass_interpreted("tests/ops", f"{HERE}/kernel_cases.py")
+    assert_pass_interpreted("tests/ops", "tests/blocks", f"{HERE}/kernel_cases.py")
 
 
 def test_a_small_bert_trains():
