@@ -6,7 +6,7 @@ from itertools import chain, product
 
 import torch
 
-from fastformer.bench import host, machine
+from fastformer.bench import families, host, machine
 from fastformer.bench.attention import Attention
 from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertStep
 from fastformer.bench.layers import AddLayerNorm, FeedForward, LinearCrossEntropy
@@ -101,6 +101,7 @@ def _models(
         yield BertStep("padding", dtype, 64, 512, padded=True)
     yield BertFineTuning("sentences", dtype, 32, sentences=sentences)
     yield BertPreTraining("full", dtype, 16, 128)
+    yield from (families.FamilyStep.of(case, dtype, sentences) for case in families.CASES)
 
     yield TransformerStep("random", dtype, 128, pairs=pairs)
     yield TransformerStep("sorted", dtype, 128, pairs=pairs, by_length=True)

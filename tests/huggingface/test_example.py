@@ -4,14 +4,15 @@ from pathlib import Path
 
 import pytest
 
+import fastformer as ff
 from tests.huggingface.models import build, transformers
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_sst2.py"
 
 
-def run_example(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
+def run_example(monkeypatch, *arguments, example=EXAMPLE):
+    monkeypatch.setattr(sys, "argv", [example.name, *map(str, arguments)])
+    runpy.run_path(str(example), run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,18 @@ def test_a_bad_row_is_found_before_any_training(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run_example(monkeypatch, tmp_path)
     assert "dev.tsv, line 3: expected one sentence and the label 0 or 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "head"), [("llama", "ForCausalLM"), ("t5", "ForSeq2SeqLM")])
+@pytest.mark.filterwarnings("error:skip_")
+def test_the_trainer_gives_stocks_losses(kind, head, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "not", "positive", "negative"]
+    transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(tmp_path)
+    build(kind, head, dropout=0.1).save_pretrained(tmp_path)
+    (tmp_path / "train.tsv").write_text("sentence\tlabel\n" + "good \t1\nnot good \t0\n" * 20)
+    example = EXAMPLE.with_name("trainer_side_by_side.py")
+    with ff.trace() as calls:
+        run_example(monkeypatch, tmp_path, "--model", tmp_path, "--steps", 3, example=example)
+    assert {call.op for call in calls} >= {"packed_attention", "linear_cross_entropy"}
+    assert float(capsys.readouterr().out.split("in 3 losses: ")[1].split()[0]) < 1e-4
