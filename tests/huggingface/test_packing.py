@@ -134,6 +134,14 @@ class TestLosses:
         assert_twins(fused, stock, lambda m: m(**inputs).loss)
         assert seen == [21 if masks == "none" else REAL, 13]
 
+    def test_a_decoder_with_no_padding_projects_the_real_memory_alone(self):
+        (fused, stock), (inputs, _), rows = twins("t5", "ForSeq2SeqLM"), batch(), []
+        keys = fused.decoder.block[0].layer[1].EncDecAttention.k
+        keys.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:2]))
+        inputs["labels"] = torch.randint(3, VOCABULARY, (3, 2))
+        assert_twins(fused, stock, lambda m: m(**inputs).logits)
+        assert rows == [(1, REAL)]
+
     @pytest.mark.parametrize("masked", [False, True])
     def test_the_balance_of_experts(self, masked):
         fused, stock = twins("mixtral", "ForCausalLM", output_router_logits=True)
@@ -317,6 +325,36 @@ class TestOtherTools:
         hook.remove()
         fused(**inputs)
         assert (shapes, seen) == ([(3, 7)], [21, REAL])
+
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            lambda out: out * torch.tensor([1.0, 2.0, 3.0])[:, None, None],
+            lambda out: out - out[:, :1],
+            lambda out: out - out.mean(1, keepdim=True),
+            lambda out: out[1].mul_(2) is None or None,
+            lambda out: out.index_put((batch()[1],), torch.ones(())),
+        ],
+        ids=["a scale each", "a position", "a mean", "in place", "a mask"],
+    )
+    def test_a_hook_that_picks_out_examples_or_positions(self, edit):
+        (fused, stock), (inputs, _) = twins("llama"), batch()
+        for model in (fused, stock):
+            model.layers[0].mlp.register_forward_hook(lambda module, args, out: edit(out))
+        with runs_padded("a hook on LlamaMLP picks out"):
+            assert_twins(fused, stock, lambda m: m(**inputs)[0])
+
+    def test_a_hook_that_treats_all_tokens_alike_sees_them_packed(self):
+        (fused, stock), (inputs, real), means = twins("llama"), batch(), []
+
+        def hook(module, args, out):
+            means.append(out.detach().abs().mean((0, 1)))
+            return out - out[..., :1] * out.norm(dim=-1, keepdim=True)
+
+        for model in (fused, stock):
+            model.layers[0].mlp.register_forward_hook(hook)
+        assert assert_twins(fused, stock, lambda m: m(**inputs)[0][real])["packed_attention"] == 2
+        assert len(means) == 2
 
     @pytest.mark.parametrize(
         ("method", "options", "refusal"),

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fastformer.blocks.layout import Cross, Layout
+from fastformer.huggingface.internals import recorded_outputs
 from fastformer.huggingface.masks import LazyMask, describe, padding_of
 
 Slot = int | str  # a position or a keyword
@@ -24,6 +25,7 @@ class Tokens:
     def __init__(self, layout: Layout, plain: bool) -> None:
         self.layout = layout
         self.plain = plain  # the layout says all that the padding mask does
+        self.records = recorded_outputs()
         self.converted: dict[int, tuple[Any, Any]] = {}  # id: the argument, and what it became
         # The last layer's output in both forms, so that the next need not pack it again.
         self.padded: Tensor | None = None
@@ -52,6 +54,7 @@ class LayerPlan(NamedTuple):
     hidden: Slot
     mask: Slot
     conversions: tuple[tuple[Slot, Conversion], ...]
+    packs_memory: bool = False
 
 
 class Unpackable(Exception):
@@ -87,13 +90,14 @@ def plan_layer(
                 conversions[slot] = _by_distance
         return LayerPlan(first, masks[0], tuple(conversions.items()))
 
+    packs_memory = bool(conversions)
     conversions |= dict.fromkeys(masks, _self_mask)
     for slot, value in others.items():
         if slot not in conversions:
             axes = [_token_axes(leaf, batch, length) for leaf in tree_leaves(value)]
             if any(axes):
                 conversions[slot] = partial(_gathered, axes)
-    return LayerPlan(first, masks[0], tuple(conversions.items()))
+    return LayerPlan(first, masks[0], tuple(conversions.items()), packs_memory)
 
 
 def is_causal(mask: Tensor) -> bool | None:

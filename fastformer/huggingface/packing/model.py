@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from fastformer.blocks.examples import descendants, per_example_tool
+from fastformer.blocks.hook_watch import HookWatch
 from fastformer.blocks.layout import Layout
 from fastformer.huggingface.flattening import can_read, flattened_by
 from fastformer.huggingface.internals import IMPLEMENTATION_ATTRIBUTE
@@ -33,6 +34,7 @@ class Verdicts:
 
     def __init__(self) -> None:
         self.by_call: dict[Any, Verdict] = {}
+        self.hooks = HookWatch()
         self.said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +85,7 @@ def _outermost(model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -
     tokens = inputs.get("inputs_embeds") if tokens is None else tokens
     if not isinstance(tokens, Tensor) and inputs.get("labels") is None:
         return stock(model, **inputs)  # a text model within may decide for itself
-    call, examples = Call({}, Reads(), False), None
+    call, examples, given = Call({}, Reads(), False), None, inputs
     if isinstance(tokens, Tensor) and tokens.ndim > 1 and tokens.numel():
         if len(tokens) == 1 and inputs.get("attention_mask") is None:
             has_decoder = model.config.is_encoder_decoder
@@ -93,9 +95,20 @@ def _outermost(model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -
                 call, inputs = _prepare(model, stock, inputs, tokens)
         except Unpackable as refusal:
             _say_once(model, str(refusal))
-    if not (call.plans and "start_positions" in model._parameter_names):
+    if not call.plans:
         return _run(call, model, stock, inputs, examples)
-    outputs = _run(call, model, stock, inputs | {"return_dict": True}, examples)
+    if not call.new_hooks:
+        return _run_packed(call, model, stock, inputs)
+    assert model._fastformer_packing is not None
+    with model._fastformer_packing.hooks.judging(call.new_hooks) as stopped:
+        outputs = _run_packed(call, model, stock, inputs)
+    return _outermost(model, stock, given) if stopped else outputs
+
+
+def _run_packed(call: Call, model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -> Any:
+    if "start_positions" not in model._parameter_names:
+        return _run(call, model, stock, inputs, None)
+    outputs = _run(call, model, stock, inputs | {"return_dict": True}, None)
     return _span_outputs(model, outputs, inputs, call.real_at_head)
 
 
@@ -152,13 +165,14 @@ def _prepare(
 ) -> tuple[Call, Inputs]:
     if not can_read(tokens):
         raise Unpackable("the number of tokens cannot be read under vmap or in a CUDA graph")
-    modules, stacks, classes = descendants(model), [], []
-    for module in modules:
-        classes.append(type(module))
-        if isinstance(module, Stack):
-            stacks.append(module)
-            if tool := per_example_tool(descendants(module)):
-                raise Unpackable(tool)
+    state = model._fastformer_packing
+    assert state is not None
+    modules = descendants(model)
+    stacks = [module for module in modules if isinstance(module, Stack)]
+    within = [module for stack in stacks for module in descendants(stack)]
+    new_hooks, hook = state.hooks.survey(within)
+    if tool := per_example_tool(within) or hook:
+        raise Unpackable(tool)
     settings = vars(model.config)
     if settings.get("text_config") is not None:
         settings = settings | vars(settings["text_config"])
@@ -173,9 +187,8 @@ def _prepare(
     kinds = kinds_of(inputs, has_decoder)
     switches = tuple([item for item in settings.items() if type(item[1]) is bool])
     choices = training, settings.get(IMPLEMENTATION_ATTRIBUTE), settings.get("pad_token_id")
-    key = hash(tuple(classes)), tuple(kinds.items()), switches, choices
-    assert model._fastformer_packing is not None
-    verdicts = model._fastformer_packing.by_call
+    key = hash(tuple(map(type, modules))), tuple(kinds.items()), switches, choices
+    verdicts = state.by_call
     if key not in verdicts:
         probe = make_probe(inputs, kinds, model.config.get_text_config())
         if "start_positions" in model._parameter_names:
@@ -192,7 +205,9 @@ def _prepare(
     plans = {stacks[place]: plan for place, plan in verdict.plans.items()}
     reads = _reads(model, inputs, training, has_decoder, verdict.pools)
     keeps_states = inputs.get("output_hidden_states") or settings.get("output_hidden_states")
-    return Call(plans, reads, bool(keeps_states)), inputs
+    call = Call(plans, reads, bool(keeps_states))
+    call.new_hooks = new_hooks
+    return call, inputs
 
 
 def _reads(model: Any, inputs: Inputs, training: bool, has_decoder: bool, pools: bool) -> Reads:

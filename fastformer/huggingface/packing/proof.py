@@ -124,7 +124,7 @@ class _Padded(Call):
         mask = arguments[plan.mask]
         additive = bool(own) or not (mask.dtype == torch.bool or hasattr(mask, "description"))
         additive |= any(isinstance(module, T5Attention) for module in layer.modules())
-        found = StackPlan({}, is_causal(mask), additive)
+        found = StackPlan({}, is_causal(mask), additive, plan.packs_memory)
         self.plans_found.setdefault(stack, found).layers[index] = plan
 
 
@@ -138,8 +138,8 @@ class _Compared(Call):
         self.kept: dict[int, Tensor] = {}  # by length
         self.finding: str | None = None
 
-    def pack(self, kept: Tensor, keys: Tensor) -> Tokens | None:
-        return super().pack(self.kept.setdefault(kept.shape[1], kept), keys)
+    def pack(self, kept: Tensor, keys: Tensor, even_if_full: bool) -> Tokens | None:
+        return super().pack(self.kept.setdefault(kept.shape[1], kept), keys, even_if_full)
 
     def run(
         self, stack: nn.Module, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]
@@ -174,7 +174,7 @@ class _Compared(Call):
 class _Poisoned(_Compared):
     watch: Watch | None = None
 
-    def pack(self, kept: Tensor, keys: Tensor) -> Tokens | None:
+    def pack(self, kept: Tensor, keys: Tensor, even_if_full: bool) -> Tokens | None:
         """Keeps more of the spare row, until the watch can know the token axis by its size."""
         kept = kept.clone()
         for column in range(kept.shape[1]):
@@ -183,7 +183,7 @@ class _Poisoned(_Compared):
             if prime and all(size % count for size in self.sizes):
                 break
             kept[SPARE_ROW, column] = True
-        tokens = Call.pack(self, kept, keys)
+        tokens = Call.pack(self, kept, keys, even_if_full)
         # Attention runs padded, where no kernel's tile holds two examples.
         return tokens and Tokens(tokens.layout, plain=False)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastformer.blocks.hook_watch import Place
 from fastformer.blocks.layout import Layout
 from fastformer.huggingface.internals import recorded_outputs
 from fastformer.huggingface.masks import LazyMask, demands
@@ -22,6 +23,7 @@ class StackPlan(NamedTuple):
     layers: dict[int, LayerPlan]
     causal: bool | None
     additive: bool  # its mask is added to the scores
+    packs_memory: bool = False  # so it gains even where its own tokens have no padding
 
 
 class Call:
@@ -34,6 +36,7 @@ class Call:
         self.real: Tensor | None = None
         self.tokens: dict[nn.Module, Tokens | None] = {}
         self.real_at_head: Tensor | None = None
+        self.new_hooks: list[Place] = []
 
     def run(
         self, stack: nn.Module, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]
@@ -68,7 +71,7 @@ class Call:
             given: Any = args if isinstance(slot, int) else kwargs
             given[slot] = value
 
-        records = recorded_outputs()
+        records = tokens.records
         before = {name: len(entries) for name, entries in records.items()} if records else None
         outputs = layer(*args, **kwargs)
         out = outputs if isinstance(outputs, Tensor) else outputs[0]
@@ -91,15 +94,19 @@ class Call:
         if isinstance(mask, LazyMask) and mask.description.cu_seqlens is not None:
             return None
         found = kept_positions(real, reads, plan.causal, plan.additive or demands.met_eager)
+        if found is None and plan.packs_memory:
+            found = (hidden.new_ones(hidden.shape[:2], dtype=torch.bool),) * 2
         if found is None or found[0].shape != hidden.shape[:2]:
             return None
         if plan.causal is not False or not reads.has_decoder:
             self.real_at_head = real
-        return self.pack(found[0].to(hidden.device), found[1].to(hidden.device))
+        return self.pack(found[0].to(hidden.device), found[1].to(hidden.device), plan.packs_memory)
 
-    def pack(self, kept: Tensor, keys: Tensor) -> Tokens | None:
+    def pack(self, kept: Tensor, keys: Tensor, even_if_full: bool) -> Tokens | None:
         count, plain = count_and_test(kept, keys)
-        return Tokens(Layout.packed(kept, count), plain) if 0 < count < kept.numel() else None
+        if count == 0 or (count == kept.numel() and not even_if_full):
+            return None
+        return Tokens(Layout.packed(kept, count), plain)
 
 
 class _Active(threading.local):
