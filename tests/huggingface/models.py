@@ -41,6 +41,8 @@ _SETTINGS = {
 
 def build(kind, head="", attention="eager", dropout=0.0, **settings):
     """`head` completes the name of an auto class. The same arguments give the same weights."""
+    if (kind, attention) == ("t5", "sdpa") and not transformers.T5Model._supports_sdpa:
+        pytest.skip(f"in transformers {transformers.__version__}, T5 has only eager attention")
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(
         kind, **tokens | _SETTINGS.get(kind, _WIDE) | settings

@@ -115,7 +115,7 @@ def test_compiles_as_one_graph(case):
 class TestLogitsAreKept:
     def test_for_a_loss_that_reads_them_itself(self):
         sizes = {"num_hidden_layers": 1, "z_loss_coefficient": 0.1, "attn_layer_indices": [0]}
-        stock = build("bamba", "ForCausalLM", mamba_n_heads=4, **GROUPED | sizes)
+        stock = build("bamba", "ForCausalLM", mamba_n_heads=4, use_cache=False, **GROUPED | sizes)
         inputs = masked_batch()
         with pytest.warns(UserWarning, match="the loss of BambaForCausalLM needs them"):
             assert_twins(accelerated(stock, skip_logits=True), stock, lambda m: m(**inputs).loss)
