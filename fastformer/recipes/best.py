@@ -20,6 +20,7 @@ class Best:
         name = metric.removeprefix("valid_") or task.metrics[0]
         if name not in task.metrics:
             raise InputError(f"--keep-best takes one of {', '.join(task.metrics)}, not {metric!r}")
+        run.depends_on({"--keep-best on validation data": task.valid_digest})
         self.task, self.metric = task, f"valid_{name}"
         self.sign = -1 if name.endswith("loss") else 1
         self.folder = run.folder / checkpoints.FOLDER / checkpoints.BEST

@@ -49,13 +49,15 @@ class Columns(NamedTuple):
         labels = [self.labels] if self.labels else _usual(_LABELS, names)
         texts = [self.texts] if self.texts else _usual(_TEXTS, names)
         others = [name for name in names if name and name not in map(str.casefold, chain(*labels))]
+        numbers = {str(index + 1): index for index in range(len(names) * numbered)}
+        if numbers.keys() & self.labels and not "".join(others).isdecimal():
+            guess = False  # to --label-column 2, "good,2" is a row
         if guess and not texts and len(others) == 1 and labels and others[0] not in _IDS:
             texts = [others]
         for kind, found in (("text", texts), ("label", labels))[: 1 + self.labelled]:
             if len(found) != 1:
                 problem = f"{'more than one' if found else 'no'} {kind} column {listing}"
                 raise LookupError(f"{problem}; pass --{kind}-column with a name or a number")
-        numbers = {str(index + 1): index for index in range(len(names) * numbered)}
         wanted = [name.casefold() for name in chain(texts[0], *labels[: self.labelled])]
         for name in wanted:
             if (names.count(name) or name in numbers) != 1:

@@ -15,6 +15,7 @@ from fastformer.recipes.text_files import LONGEST_LINE, InputError, Reading, rea
 
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
+_FRACTION = re.compile(r"-?\d+\.\d+")
 _QUOTING = 'enclose the field in quotes and write each quote within it as ""'
 
 Lines = Iterable[tuple[int, str]]  # with their numbers
@@ -151,15 +152,20 @@ def _delimited_rows(path: Path | str, lines: Lines, columns: Columns, reading: R
         else:
             yield line, [cells[index] for index in wanted]
             if columns.labelled:  # two stray quotes make one valid field of the rows between them
-                labels.add(hash(cells[wanted[-1]].strip()))
+                labels.add(_kind(cells[wanted[-1]]))
                 split = [part.split(delimiter) for part in delimiter.join(cells).split("\n")]
                 if split[1:] and min(map(len, split)) >= width:
                     place = -1 if wanted[-1] == width - 1 else wanted[-1]
-                    joined.append((line, [hash(part[place].strip()) for part in split]))
+                    joined.append((line, [_kind(part[place]) for part in split]))
     for line, found_labels in joined:
         if labels.issuperset(found_labels):
             cause = f"a stray quote joins {len(found_labels)} lines that each look like a row"
             raise InputError(f"{path}, line {line}: {cause}; {_QUOTING}")
+
+
+def _kind(label: str) -> int:
+    """The same for one label, and for all scores. A hash, since the cell may be a text."""
+    return 0 if _FRACTION.fullmatch(label.strip()) else hash(label.strip()) or 1
 
 
 def _tabbed(path: Path | str, lines: Lines, header: Header, width: int) -> Cells:

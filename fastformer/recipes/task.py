@@ -14,7 +14,9 @@ class Task(ABC, Generic[Example]):
     """A model and its data. When a run resumes, `model` must be loaded from `run.checkpoint`."""
 
     model: nn.Module
-    metrics: Sequence[str] = ()  # those of `validate` that may choose the best; the usual one first
+    # With validation data: the metrics that may choose the best model, the usual one first
+    metrics: Sequence[str] = ()
+    valid_digest = ""
 
     @abstractmethod
     def batches(self, epoch: int) -> Sequence[Sequence[Example]]:

@@ -165,3 +165,5 @@ def test_the_best_checkpoint_is_the_result(command):
     assert best == max(logged.values()) == logged[stored("out/run.json")["best_step"]] > logged[30]
     given = command("predict out y.csv")[1].split()
     assert 25 * sum(a == b for a, b in zip(given, ["no", "yes"] * 2, strict=True)) == best
+    other = command(f"{line} --resume", y_csv=PLAIN)
+    assert_refused(other, "started with --keep-best on validation data")

@@ -124,3 +124,12 @@ def test_out_of_memory_on_a_cpu_names_the_remedy(train, monkeypatch):
         monkeypatch.setattr(Transformer, method, lambda *_, **__: torch.empty(2**58))
     assert_refused(train(f"{NEW} {FILES} --out out"), "out of memory; lower --micro-batch-tokens")
     assert_refused(train("translate first en.txt"), "out of memory; lower --num-beams")
+
+
+def test_the_best_model_by_a_loss_has_the_lowest(train):
+    line = "--valid x.tsv --epochs 3 --learning-rate 3 --warmup-steps 3 --keep-best loss --out out"
+    best = json.loads(train(f"{NEW} {FILES} {line} --max-steps 3", x_tsv=PAIRS)[1])["valid_loss"]
+    rows = map(json.loads, Path("out/metrics.jsonl").read_text().splitlines())
+    losses = [row["valid_loss"] for row in rows if "valid_loss" in row]
+    assert best == min(losses) < losses[-1]
+    assert train("translate out en.txt --max-new-tokens 1")[0] == 0

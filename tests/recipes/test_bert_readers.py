@@ -109,6 +109,7 @@ def test_faults_in_tables(file, text, message):
     [
         ('text,label\n"Great,1\nawful,0\nthe 12",0\nfine,1\n', "line 2: a stray quote joins 3"),
         ('label,text\n1,"Great\n0,the 12"\n0,poor\n', "line 2: a stray quote joins 2"),
+        ('text,label\n"Great,4.5\nthe 12",0.2\nfine,3.1\n', "line 2: a stray quote joins 2"),
         ("text,label\ngood,1\nlabel,text\n0,bad\n", "line 3: a second header"),
     ],
 )
@@ -226,6 +227,8 @@ def test_columns_by_number_lose_no_row_and_read_no_header(file, text):
 def test_a_number_that_is_a_name(file):
     assert rows(file(",0,1\n0,good,x\n"), ["0"], ["1"]) == [(("good",), "x")]
     assert rows(file("town,2019,2020\nOslo,good,x\n"), ["2019"], ["2020"]) == [(("good",), "x")]
+    with pytest.raises(InputError, match="pass --text-column"):
+        rows(file("good,2\nbad,1\n"), [], ["2"])
     with pytest.raises(InputError, match="line 1: found no column '3'"):
         rows(file("good,x\n"), ["1"], ["3"])
 

@@ -95,6 +95,7 @@ class Classification(Finetuning):
                     cause = f"the label {name!r} is not in {recipe.train}"
                     raise InputError(f"{recipe.valid}, line {line}: {cause}")
             self._summarize(recipe.valid, "rows", self.valid.rows, self.valid.examples())
+            self.valid_digest = str(self.valid.digest)
             self.metrics = {
                 CLASSIFICATION: ("accuracy", *["f1"] * (len(names) == 2), "macro_f1", "matthews"),
                 REGRESSION: ("pearson", "spearman"),

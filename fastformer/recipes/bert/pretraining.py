@@ -65,6 +65,7 @@ class Pretraining(common.BertTask[Pair]):
         )
         if self.valid:
             run.say(self.valid.summary)
+            self.valid_digest = str(common.Digest([self.valid.ids]))
             self.metrics = ("masked_lm_loss", "next_sentence_accuracy")
 
     def batches(self, epoch: int) -> list[list[Pair]]:

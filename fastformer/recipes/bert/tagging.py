@@ -71,6 +71,7 @@ class Tagging(Finetuning):
         self.valid = list(valid_sentences or ())
         if self.valid:
             run.say(f"{recipe.valid}: {len(self.valid):,} sentences")
+            self.valid_digest = str(common.Digest(sentence[1:] for sentence in self.valid))
             self.metrics = (*["f1", "precision", "recall"] * (metrics.OUTSIDE in names), "accuracy")
         if unseen := {tag for sentence in self.valid for tag in sentence.tags} - set(names):
             run.say(

@@ -57,6 +57,7 @@ class Translation(Task[int]):
         if valid_text:
             self.valid_corpus = Corpus(valid_text, self.vocabulary, recipe.max_length)
             run.say(self.valid_corpus.summary)
+            self.valid_digest = " ".join(valid_text.digests)
             self.metrics, lowercase = ("bleu", "loss"), self.vocabulary.is_lowercase
             self.bleu = folders.require("sacrebleu").BLEU(lowercase=lowercase, force=True)
 
