@@ -55,8 +55,16 @@ _NEEDED = (
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_decoder_layers")
 _DEPTHS += ("encoder_layers", "decoder_layers", "num_encoder_layers")
 _TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 2}
-# By default these have one kind of layer alone among their first four.
-_HYBRIDS = {
+# Sizes that depend on one another, and kinds of layer that the first four would lack.
+_SPECIAL = {
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_text": {"intermediate_size": 48, "laurel_rank": 4, "num_kv_shared_layers": 0},
+    "gemma4_text": {"num_kv_shared_layers": 2}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "roc_bert": dict.fromkeys(("shape_vocab_size", "pronunciation_vocab_size"), 8),
+    "xmod": {"default_language": "en_XX"},
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
@@ -103,7 +111,7 @@ def build_small(kind):
     try:
         config_class = transformers.CONFIG_MAPPING[kind]
         settings = _shrunk(config_class().to_dict())
-        settings |= _HYBRIDS.get(kind, {})
+        settings |= _SPECIAL.get(kind, {})
         if head == "ForSeq2SeqLM":
             settings.setdefault("decoder_start_token_id", 2)
         if head == "ForCausalLM" and "is_decoder" in settings:

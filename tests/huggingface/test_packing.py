@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 import fastformer as ff
 from tests.huggingface.models import (
@@ -402,6 +403,25 @@ class TestOtherTools:
         else:
             enable_checkpointing(fused, how == "reentrant")
         assert_twins(fused, stock, lambda m: m(**inputs).loss)
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    def test_a_model_that_checkpoints_its_layers_by_itself(self, reentrant):
+        class Checkpointing(nn.Module):
+            def __init__(self, layer):
+                super().__init__()
+                self.layer = layer
+
+            def forward(self, x, attention_mask, **kwargs):
+                for layer in self.layer:
+                    x = checkpoint(layer.__call__, x, attention_mask, use_reentrant=reentrant)
+                return transformers.modeling_outputs.BaseModelOutputWithPastAndCrossAttentions(x)
+
+        stock, (inputs, real) = build("electra", attention="sdpa"), batch()
+        stock.encoder = Checkpointing(stock.encoder.layer)
+        with runs_padded("its own code checkpoints"):
+            assert_twins(
+                accelerated(stock, skip_padding=True), stock, lambda m: m(**inputs)[0][real]
+            )
 
     @pytest.mark.parametrize("kind", ["llama", "mpnet"])
     def test_hidden_states_are_padded_and_have_gradients(self, kind):

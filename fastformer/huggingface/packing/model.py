@@ -22,7 +22,7 @@ from fastformer.huggingface.packing.kept import IGNORED, Reads
 from fastformer.huggingface.packing.probe import kinds_of, make_probe
 from fastformer.huggingface.packing.proof import Verdict, prove
 from fastformer.huggingface.packing.spans import exclude_padding
-from fastformer.huggingface.packing.stack import Call, Stack, active
+from fastformer.huggingface.packing.stack import Call, Stack, active, autograd_state
 from fastformer.ops.exporting import is_exporting
 
 STATE = "_fastformer_packing"
@@ -106,15 +106,16 @@ def _outermost(model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -
 
 
 def _run_packed(call: Call, model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -> Any:
-    if "start_positions" not in model._parameter_names:
-        return _run(call, model, stock, inputs, None)
-    outputs = _run(call, model, stock, inputs | {"return_dict": True}, None)
-    return _span_outputs(model, outputs, inputs, call.real_at_head)
+    spans = "start_positions" in model._parameter_names
+    outputs = _run(call, model, stock, inputs | {"return_dict": True} if spans else inputs, None)
+    if call.remark:
+        _say_once(model, call.remark)
+    return _span_outputs(model, outputs, inputs, call.real_at_head) if spans else outputs
 
 
 def _in_a_graph(model: PackingModel, stock: Callable[..., Any], inputs: Inputs) -> Any:
     mask = inputs.get("attention_mask")
-    if READS in inputs or mask is None:
+    if READS in inputs or mask is None or inputs.get("use_cache"):
         return stock(model, **inputs)
     if not any(isinstance(child, Encoder) for child in model.base_model.children()):
         _warn_of_graph(type(model))
@@ -186,18 +187,16 @@ def _prepare(
     has_decoder = model.config.is_encoder_decoder
     kinds = kinds_of(inputs, has_decoder)
     switches = tuple([item for item in settings.items() if type(item[1]) is bool])
-    choices = training, settings.get(IMPLEMENTATION_ATTRIBUTE), settings.get("pad_token_id")
+    choices = training, settings.get(IMPLEMENTATION_ATTRIBUTE), str(settings.get("pad_token_id"))
     key = hash(tuple(map(type, modules))), tuple(kinds.items()), switches, choices
     verdicts = state.by_call
     if key not in verdicts:
-        probe = make_probe(inputs, kinds, model.config.get_text_config())
-        if "start_positions" in model._parameter_names:
-            probe["return_dict"] = True
+        spans = {"return_dict": True} if "start_positions" in model._parameter_names else {}
         verdicts[key] = prove(
             model,
-            probe,
-            lambda call: _run(call, model, stock, probe, None),
-            functools.partial(_reads, model, probe, training, has_decoder),
+            lambda: make_probe(inputs, kinds, model.config.get_text_config()) | spans,
+            lambda call, probe: _run(call, model, stock, probe, None),
+            lambda probe, pools: _reads(model, probe, training, has_decoder, pools),
         )
     verdict = verdicts[key]
     if verdict.refusal or (training and not verdict.plans):
@@ -224,7 +223,10 @@ def _reads(model: Any, inputs: Inputs, training: bool, has_decoder: bool, pools:
                 labelled = flags if labelled is None else labelled | flags
     if pools and not has_decoder:
         ids, pad = inputs.get("input_ids"), vars(model.config).get("pad_token_id")
-        last = torch.tensor(True) if ids is None or pad is None else ids[..., -1].flatten() != pad
+        knows_padding = ids is not None and isinstance(pad, int)
+        last = (
+            inputs["input_ids"][..., -1].flatten() != pad if knows_padding else torch.tensor(True)
+        )
     return Reads(labelled, training and not pools, last, has_decoder)
 
 
@@ -243,15 +245,15 @@ def _within(call: Call, model: PackingModel, stock: Callable[..., Any], inputs: 
     """Each model's mask tells the padding of the stacks that it holds itself."""
     if not call.plans:
         return stock(model, **inputs)
-    outer = call.real, call.tokens
+    outer = call.real, call.tokens, call.autograd
     mask = inputs.get("attention_mask")
     if not isinstance(mask, (dict, LazyMask)):  # those were made from the outer model's mask
         call.real = _real_tokens(mask)
-    call.tokens = {}
+    call.tokens, call.autograd = {}, autograd_state()
     try:
         return stock(model, **inputs)
     finally:
-        call.real, call.tokens = outer
+        call.real, call.tokens, call.autograd = outer
 
 
 def _real_tokens(mask: Any) -> Tensor | None:

@@ -50,18 +50,19 @@ class Verdict(NamedTuple):
 
 def prove(
     model: nn.Module,
-    probe: dict[str, Any],
-    run: Callable[[Call], Any],
-    reads: Callable[[bool], Reads],
+    make_probe: Callable[[], dict[str, Any]],
+    run: Callable[[Call, dict[str, Any]], Any],
+    reads: Callable[[dict[str, Any], bool], Reads],
 ) -> Verdict:
-    """`run` calls the model on `probe`, and `reads` is told whether its head pools."""
+    """`run` calls the model on the probe, and `reads` is told whether its head pools."""
     modules = descendants(model)
     stacks = [module for module in modules if isinstance(module, Stack)]
-    device = next(value.device for value in probe.values() if isinstance(value, Tensor))
     try:
+        probe = make_probe()
+        device = next(value.device for value in probe.values() if isinstance(value, Tensor))
         with _one_at_a_time, _undisturbed(modules, device):
             padded = _Padded(stacks)
-            expected = run(padded)
+            expected = run(padded, probe)
             if descendants(model) != modules:
                 raise Unpackable("the model rebuilds its layers to suit a batch")
             if not padded.plans_found:
@@ -70,10 +71,10 @@ def prove(
                 raise Unpackable(padded.refused[stack])
             pools = any(map(_is_pooled, tree_leaves(expected)))
             sizes = {size for parameter in model.parameters() for size in parameter.shape}
-            packed = _Compared(padded, reads(pools), sizes)
-            actual = run(packed)
-            poisoned = _Poisoned(padded, reads(pools), sizes)
-            run(poisoned)
+            packed = _Compared(padded, reads(probe, pools), sizes)
+            actual = run(packed, probe)
+            poisoned = _Poisoned(padded, reads(probe, pools), sizes)
+            run(poisoned, probe)
             if finding := poisoned.finding or packed.finding:
                 raise Unpackable(finding)
             _compare_outputs(actual, expected, packed.kept, probe)

@@ -35,7 +35,9 @@ class Call:
         # Of the innermost model that is running: its real tokens, and each stack's packing.
         self.real: Tensor | None = None
         self.tokens: dict[nn.Module, Tokens | None] = {}
+        self.autograd: tuple[bool, Any] | None = None  # as it was when that model was entered
         self.real_at_head: Tensor | None = None
+        self.remark: str | None = None
         self.new_hooks: list[Place] = []
 
     def run(
@@ -45,6 +47,10 @@ class Call:
         arguments: Arguments = dict(enumerate(args))
         arguments.update(kwargs.items())
         if plan is None or plan.hidden not in arguments or arguments.get(plan.mask) is None:
+            return layer(*args, **kwargs)
+        if autograd_state() != self.autograd:
+            # The backward pass will repeat this very call, when what it shares with others is gone.
+            self.remark = "its own code checkpoints its layers, or turns their gradients off"
             return layer(*args, **kwargs)
         hidden: Any = arguments[plan.hidden]
         if stack not in self.tokens:
@@ -88,6 +94,8 @@ class Call:
         """None if there is nothing to skip."""
         real, reads = self.real, self.reads
         if real is not None:
+            if real.shape != hidden.shape[:2]:
+                return None
             real = real.to(hidden.device)
         elif "router_logits" in recorded_outputs():  # given no mask, their loss counts everything
             return None
@@ -107,6 +115,11 @@ class Call:
         if count == 0 or (count == kept.numel() and not even_if_full):
             return None
         return Tokens(Layout.packed(kept, count), plain)
+
+
+def autograd_state() -> tuple[bool, Any]:
+    """Either kind of checkpointing changes it."""
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 class _Active(threading.local):
