@@ -76,7 +76,8 @@ def settings(device: torch.device) -> Hashable:
     if device.type == "cuda":
         # A choice made during a capture has had no first-use check, and must not outlive it.
         capturing = torch._C._cuda_isCurrentStreamCapturing()
-        return named, torch._C._get_deterministic_algorithms(), torch_cuda.allows_tf32(), capturing
+        precision = torch_cuda.allows_tf32(), torch._C._get_cublas_allow_fp16_accumulation()
+        return named, torch._C._get_deterministic_algorithms(), precision, capturing
     return named, kernels(named if named in ("cuda", "triton") else "cpu").settings(device)
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastformer.backends.recording import add_up, recordable
+from fastformer.backends.recording import add_up, into
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
@@ -89,35 +89,24 @@ class Backend(ABC):
         that dtype or, without a bias, fp32. Such a product may pass through the dtype of `a`, as
         it does under autocast, unless it needs the `full_range` of fp32.
         """
-        _multiply(a, b, out, bias, accumulate, full_range)
+        if out.dtype == a.dtype:
+            addend = out if accumulate else bias
+            into(torch.mm, a, b, out) if addend is None else into(torch.addmm, addend, a, b, out)
+        elif a.is_cuda and (full_range or not accumulate) and _cublas_can_widen(a):
+            product = out.new_empty(out.shape) if accumulate else out
+            into(functools.partial(torch.mm, out_dtype=out.dtype), a, b, product)
+            if accumulate:
+                out.add_(product)
+        elif full_range:
+            Backend.matmul(self, a.float(), b.float(), out, None, accumulate)
+        else:
+            product = a.new_empty(out.shape)
+            into(torch.mm, a, b, product)
+            out.add_(product) if accumulate else out.copy_(product)
 
     def column_sums(self, matrix: Tensor, sums: Tensor) -> None:
         """Both are contiguous, and not empty."""
         add_up(matrix, 0, sums)
-
-
-@recordable
-def _multiply(
-    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, full_range: bool
-) -> None:
-    if out.dtype != a.dtype:
-        if a.is_cuda and (full_range or not accumulate) and _cublas_can_widen(a):
-            if accumulate:
-                out.add_(torch.mm(a, b, out_dtype=out.dtype))
-            else:
-                torch.mm(a, b, out_dtype=out.dtype, out=out)
-            return
-        if not full_range:
-            product = torch.mm(a, b, out=a.new_empty(out.shape))
-            out.add_(product) if accumulate else out.copy_(product)
-            return
-        a, b = a.float(), b.float()
-    if accumulate:
-        torch.addmm(out, a, b, out=out)
-    elif bias is not None:
-        torch.addmm(bias, a, b, out=out)
-    else:
-        torch.mm(a, b, out=out)
 
 
 def _cublas_can_widen(half: Tensor) -> bool:

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     function: Callable[..., object]
     arguments: Sequence[Any]  # among them buffers, for which it will get tensors
     uses: Sequence[int]
+    has_out: bool = False  # the last argument is passed as `out`
 
 
 class Record:
@@ -47,9 +48,9 @@ class Record:
     def launch(self, run: Callable[[list[int]], object], addresses: Iterable[int]) -> None:
         self.steps.append(Launch(run, [split_address(address)[0] for address in addresses]))
 
-    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+    def call(self, function: Callable[..., object], *arguments: Any, has_out: bool = False) -> None:
         uses = [each.allocation for each in arguments if type(each) is Buffer]
-        self.steps.append(Call(function, arguments, uses))
+        self.steps.append(Call(function, arguments, uses, has_out))
 
 
 class _Current(threading.local):
@@ -79,6 +80,15 @@ def recordable(function: Callable[..., None]) -> Callable[..., None]:
     return call_or_record
 
 
+def into(function: Callable[..., object], *arguments: Any) -> None:
+    """Calls a function of torch's, or records the call. The last argument is its `out`."""
+    record = current.record
+    if record is None:
+        function(*arguments[:-1], out=arguments[-1])
+    else:
+        record.call(function, *arguments, has_out=True)
+
+
 def _view(name: str) -> Callable[..., Any]:
     def method(self: "Buffer", *arguments: Any) -> Any:
         result = getattr(self.meta, name)(*arguments)
@@ -103,6 +113,7 @@ class Buffer:
     def __init__(self, record: Record, allocation: int, meta: Tensor) -> None:
         self.record, self.allocation, self.meta = record, allocation, meta
         self.shape, self.dtype, self.itemsize = meta.shape, meta.dtype, meta.itemsize
+        self.device, self.is_cuda = record.device, record.device.type == "cuda"
         self.stride, self.numel, self.storage_offset = meta.stride, meta.numel, meta.storage_offset
 
     t, view, expand, as_strided = map(_view, ("t", "view", "expand", "as_strided"))
@@ -127,7 +138,6 @@ class Buffer:
         return self if self.meta.is_contiguous() else self.clone()
 
 
-@recordable
 def add_up(terms: Tensor, axis: int, total: Tensor) -> None:
     """`total` has the other axes, and its own dtype."""
-    torch.sum(terms, axis, dtype=total.dtype, out=total)
+    into(functools.partial(torch.sum, dtype=total.dtype), terms, axis, total)

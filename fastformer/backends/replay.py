@@ -4,73 +4,72 @@ Small buffers share one allocation for each dtype, since on a GPU a small layer 
 than the card. Large ones are allocated and freed one by one, as eager code would.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastformer.backends.recording import Buffer, Call, Launch, Record
+from fastformer.backends.recording import Buffer, Launch, Record
 
-_POOL_ALIGNMENT = 256  # bytes
-_ALLOCATE, _FREE, _LAUNCH, _CALL = range(4)
-
-
-class _View(NamedTuple):
-    """Of the tensor in a slot. Without a shape, it is that tensor."""
-
-    slot: int
-    shape: torch.Size | None = None
-    strides: tuple[int, ...] = ()
-    offset: int = 0
-    dtype: torch.dtype | None = None  # if it is not the tensor's
+_POOL_UNIT, _RESULT_UNIT = 256, 16  # bytes, on whose multiples buffers start
+_ALLOCATE, _VIEW, _SPLIT, _LAUNCH, _CALL, _CALL_INTO, _FREE = range(7)
 
 
 class Pass:
-    def __init__(self, slots: int, address_bits: int) -> None:
-        self.slots, self.address_bits = slots, address_bits
-        # For each input its slot, and the allocations that lie in it with their offsets in bytes.
-        self.inputs: list[tuple[int, Sequence[tuple[int, int]]] | None] = []
-        self.steps: list[tuple[Any, ...]] = []
+    """A list of steps over slots, each of which holds a tensor or a constant."""
+
+    def __init__(self, slots: list[Any], allocations: int, address_bits: int) -> None:
+        self.slots, self.allocations, self.address_bits = slots, allocations, address_bits
+        # For each input that is used: its place, its slot, and the allocations that lie in it.
+        self.inputs: list[tuple[int, int, Sequence[tuple[int, int]]]] = []
+        self.steps: list[tuple[int, Any, Any, Any]] = []
+        self.outputs: list[int] = []
 
     def run(self, inputs: list[Any], like: Tensor) -> list[Any]:
         """Empties `inputs`, so that each can be freed after its last use.
 
         They have the recorded shapes and dtypes, in any layout, and none is written to.
         """
-        tensors: list[Any] = [None] * self.slots
-        addresses = [0] * self.slots
-        for place, tensor in zip(self.inputs, inputs, strict=True):
-            if place is not None:
-                if not tensor.is_contiguous() or tensor.data_ptr() & self.address_bits:
-                    tensor = tensor.clone(memory_format=torch.contiguous_format)
-                tensors[place[0]], address = tensor, tensor.data_ptr()
-                for allocation, offset in place[1]:
-                    addresses[allocation] = address + offset
+        slots, addresses, address_bits = (
+            self.slots.copy(),
+            [0] * self.allocations,
+            self.address_bits,
+        )
+        for place, slot, members in self.inputs:
+            tensor = inputs[place]
+            address = tensor.data_ptr()
+            if address & address_bits or not tensor.is_contiguous():
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+                address = tensor.data_ptr()
+            slots[slot] = tensor
+            for allocation, offset in members:
+                addresses[allocation] = address + offset
         inputs.clear()
+        tensor, new_empty = None, like.new_empty
 
         for kind, first, second, third in self.steps:
-            if kind == _LAUNCH:
+            if kind == _VIEW:
+                slots[first] = second(slots[third])
+            elif kind == _LAUNCH:
                 first(addresses)
+            elif kind == _CALL_INTO:
+                first(*second(slots), out=slots[third])
             elif kind == _ALLOCATE:
-                tensors[first] = tensor = like.new_empty(second[0], dtype=second[1])
-                address = tensor.data_ptr()
+                slots[first] = new_empty(second[0], dtype=second[1])
+                address = slots[first].data_ptr()
                 for allocation, offset in third:
                     addresses[allocation] = address + offset
+            elif kind == _CALL:
+                first(*second(slots))
             elif kind == _FREE:
-                tensors[first] = tensor = None
+                for slot in first:
+                    slots[slot] = None
             else:
-                arguments = second.copy()
-                for index, (slot, shape, strides, offset, dtype) in third:
-                    tensor = tensors[slot] if dtype is None else tensors[slot].view(dtype)
-                    if shape is not None:
-                        tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-                    arguments[index] = tensor
-                if first is None:
-                    return arguments
-                first(*arguments)
-                arguments = tensor = None
-        raise AssertionError("the last step gathers the outputs")
+                slots[first] = slots[third].unsafe_split_with_sizes(second)
+        return list(map(slots.__getitem__, self.outputs))
 
 
 class Span(NamedTuple):
@@ -87,9 +86,11 @@ def arrange(record: Record, spans: Sequence[Span], pooled_bytes: int, alignment:
 
 
 class _Arrangement:
+    """Allocations have the first slots, by their numbers. Pools, views and constants follow."""
+
     def __init__(self, record: Record, spans: Sequence[Span], pooled_bytes: int) -> None:
-        self.record, self.spans = record, spans
-        self.first: dict[int, int] = {}
+        self.record, self.spans, self.boundary = record, spans, spans[0].end
+        self.first: dict[int, int] = {}  # the step that first uses a slot
         self.last: dict[int, int] = {}
         for index, step in enumerate(record.steps):
             for allocation in step.uses:
@@ -98,33 +99,29 @@ class _Arrangement:
         self.given = {b.allocation for span in spans for b in span.inputs if b is not None}
         self.wanted = {b.allocation for span in spans for b in span.outputs if b is not None}
 
-        # A slot holds a tensor: an allocation's own, under its number, or a pool.
-        self.shapes: list[tuple[Any, torch.dtype]] = [
-            (t.shape, t.dtype) for t in record.allocations
-        ]
+        self.shapes = [(tuple(t.shape), t.dtype) for t in record.allocations]
         self.members = {number: [(number, 0)] for number in range(len(self.shapes))}
-        self.homes = {number: (number, 0) for number in self.members}
-        pools: dict[tuple[Any, ...], list[int]] = {}
+        self.homes = {number: (number, 0) for number in self.members}  # a slot, and bytes into it
+        pools: dict[tuple[torch.dtype, bool, bool, bool], list[int]] = {}
         for number, first in self.first.items():
-            tensor = record.allocations[number]
-            if (
-                tensor.nbytes <= pooled_bytes
-                and number not in self.given
-                and number not in self.wanted
-            ):
-                passes = first >= spans[0].end, self.last[number] >= spans[0].end
-                pools.setdefault((tensor.dtype, *passes), []).append(number)
-        for (dtype, *_), numbers in pools.items():
-            self.pool(dtype, numbers)
+            tensor, is_wanted = record.allocations[number], number in self.wanted
+            # Of the results, only a backward pass's vectors share memory.
+            may_share = not is_wanted or (tensor.dim() == 1 and first >= self.boundary)
+            if may_share and tensor.nbytes <= pooled_bytes and number not in self.given:
+                passes = first >= self.boundary, self.last[number] >= self.boundary
+                pools.setdefault((tensor.dtype, is_wanted, *passes), []).append(number)
+        self.result_pools: set[int] = set()
+        for (dtype, is_wanted, *_), numbers in pools.items():
+            self.pool(dtype, numbers, is_wanted)
 
-    def pool(self, dtype: torch.dtype, numbers: list[int]) -> None:
+    def pool(self, dtype: torch.dtype, numbers: list[int], is_wanted: bool) -> None:
         """Each takes the lowest gap between those still in use. They come in the order of use."""
-        slot, size = len(self.shapes), 0
+        slot, size, unit = len(self.shapes), 0, _RESULT_UNIT if is_wanted else _POOL_UNIT
         in_use: list[tuple[int, int, int]] = []  # start, end, last step
         self.members[slot] = []
         for number in numbers:
-            needed = -(-self.record.allocations[number].nbytes // _POOL_ALIGNMENT) * _POOL_ALIGNMENT
-            in_use = sorted(each for each in in_use if each[2] >= self.first[number])
+            needed = -(-self.record.allocations[number].nbytes // unit) * unit
+            in_use = sorted(each for each in in_use if is_wanted or each[2] >= self.first[number])
             start = 0
             for taken, end, _ in in_use:
                 if taken - start >= needed:
@@ -137,70 +134,122 @@ class _Arrangement:
         self.shapes.append(((size // dtype.itemsize,), dtype))
         self.first[slot] = min(map(self.first.pop, numbers))
         self.last[slot] = max(map(self.last.pop, numbers))
+        if is_wanted:
+            self.wanted.add(slot)
+            self.result_pools.add(slot)
 
     def passes(self, address_bits: int) -> list[Pass]:
-        boundary, passes, start = self.spans[0].end, [], 0
-        later = {b.allocation for span in self.spans[1:] for b in span.inputs if b is not None}
+        own = {b.allocation for span in self.spans[1:] for b in span.inputs if b is not None}
         kept = [
             slot
             for slot, last in self.last.items()
-            if last >= boundary
-            and slot not in later
-            and (slot in self.given or self.first[slot] < boundary)
+            if last >= self.boundary
+            and slot not in own
+            and (slot in self.given or self.first[slot] < self.boundary)
         ]
+        passes = [self.lay_out(0, self.spans[0], [], address_bits)]
+        passes[0].outputs += kept
+        if len(self.spans) > 1:
+            passes.append(self.lay_out(self.boundary, self.spans[1], kept, address_bits))
+        return passes
+
+    def lay_out(self, start: int, span: Span, kept: list[int], address_bits: int) -> Pass:
+        made = Pass([None] * len(self.shapes), len(self.record.allocations), address_bits)
+        inputs = [None if b is None else b.allocation for b in span.inputs] + kept
+        for place, slot in enumerate(inputs):
+            if slot is not None and (slot in self.last or slot in self.wanted):
+                made.inputs.append((place, slot, self.members[slot]))
         begins: dict[int, list[int]] = {}
         ends: dict[int, list[int]] = {}
         for slot, first in self.first.items():
             if slot not in self.given:
                 begins.setdefault(first, []).append(slot)
-            if slot not in self.wanted:
+            if slot not in self.wanted and (slot not in self.given or slot in kept):
                 ends.setdefault(self.last[slot], []).append(slot)
 
-        for span in self.spans:
-            made = Pass(len(self.shapes), address_bits)
-            slots = [None if b is None else b.allocation for b in span.inputs] + (
-                kept if passes else []
-            )
-            used = [slot if slot in self.last or slot in self.wanted else None for slot in slots]
-            made.inputs = [None if slot is None else (slot, self.members[slot]) for slot in used]
-            for index in range(start, span.end):
-                for slot in begins.get(index, ()):
-                    made.steps.append((_ALLOCATE, slot, self.shapes[slot], self.members[slot]))
-                step = self.record.steps[index]
-                if isinstance(step, Launch):
-                    made.steps.append((_LAUNCH, step.run, None, None))
-                else:
-                    made.steps.append(self.call(step))
-                # The first pass's inputs are the caller's to hold.
-                freed = (
-                    s
-                    for s in ends.get(index, ())
-                    if s not in self.given or (passes and s not in later)
-                )
-                made.steps += [(_FREE, slot, None, None) for slot in freed]
-            gather = self.call(Call(None, span.outputs, ()))  # type: ignore[arg-type]
-            for slot in () if passes else kept:
-                gather[3].append((len(gather[2]), _View(slot)))
-                gather[2].append(None)
-            made.steps.append(gather)
-            passes.append(made)
-            start = span.end
-        return passes
+        views: dict[int, dict[Any, int]] = {}  # for each slot, the slots of its views
 
-    def call(self, call: Call) -> tuple[Any, ...]:
-        views = [(i, self.view(b)) for i, b in enumerate(call.arguments) if type(b) is Buffer]
-        constants = [None if type(each) is Buffer else each for each in call.arguments]
-        return _CALL, call.function, constants, views
+        def slot_for(argument: Any) -> int:
+            if type(argument) is not Buffer:
+                made.slots.append(argument)
+                return len(made.slots) - 1
+            home, geometry = self.locate(argument)
+            if geometry is None:
+                return home
+            known = views.setdefault(home, {})
+            if geometry not in known:
+                known[geometry] = slot_for(None)
+                viewer = _viewer(*geometry, self.shapes[home][1], is_given=home in inputs)
+                made.steps.append((_VIEW, known[geometry], viewer, home))
+            return known[geometry]
 
-    def view(self, buffer: Buffer) -> _View:
+        for index in range(start, span.end):
+            for slot in begins.get(index, ()):
+                made.steps.append((_ALLOCATE, slot, self.shapes[slot], self.members[slot]))
+            step = self.record.steps[index]
+            if isinstance(step, Launch):
+                made.steps.append((_LAUNCH, step.run, None, None))
+            elif step.has_out:
+                *arguments, out = map(slot_for, step.arguments)
+                made.steps.append((_CALL_INTO, step.function, _getter(arguments), out))
+            else:
+                getter = _getter(list(map(slot_for, step.arguments)))
+                made.steps.append((_CALL, step.function, getter, None))
+            if index in ends:
+                freed = [v for slot in ends[index] for v in (slot, *views.get(slot, {}).values())]
+                made.steps.append((_FREE, freed, None, None))
+
+        for pool in self.result_pools if start else ():
+            self.split(made, pool, span.outputs, views.setdefault(pool, {}))
+        made.outputs = list(map(slot_for, span.outputs))
+        return made
+
+    def split(
+        self, made: Pass, pool: int, outputs: Sequence[Buffer | None], views: dict[Any, int]
+    ) -> None:
+        """Cuts all the results out of their pool with one call."""
+        places = (self.locate(buffer) for buffer in outputs if buffer is not None)
+        pieces = {g[2]: g for home, g in places if home == pool and g is not None}
+        ends = (offset + shape[0] for shape, _, offset, _ in pieces.values())
+        cuts, first = sorted({0, *pieces, *ends, self.shapes[pool][0][0]}), len(made.slots)
+        sizes = [end - start for start, end in pairwise(cuts)]
+        made.slots += [None] * len(sizes)
+        made.steps.append((_SPLIT, slice(first, len(made.slots)), sizes, pool))
+        views |= {geometry: first + cuts.index(offset) for offset, geometry in pieces.items()}
+
+    def locate(self, buffer: Buffer) -> tuple[int, Any]:
+        """Its slot, and its shape, strides, offset and dtype unless it is all of that slot."""
         slot, start = self.homes[buffer.allocation]
-        shape, dtype = self.shapes[slot]
-        offset = start // buffer.itemsize + buffer.storage_offset()
-        if (buffer.shape, buffer.dtype, offset) == (
-            shape,
-            dtype,
-            0,
-        ) and buffer.meta.is_contiguous():
-            return _View(slot)
-        other_dtype = None if buffer.dtype == dtype else buffer.dtype
-        return _View(slot, buffer.shape, buffer.stride(), offset, other_dtype)
+        shape, offset = tuple(buffer.shape), start // buffer.itemsize + buffer.storage_offset()
+        if (
+            (shape, buffer.dtype) == self.shapes[slot]
+            and not offset
+            and buffer.meta.is_contiguous()
+        ):
+            return slot, None
+        return slot, (shape, buffer.stride(), offset, buffer.dtype)
+
+
+def _getter(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
+def _viewer(
+    shape: Any,
+    strides: Any,
+    offset: int,
+    dtype: torch.dtype,
+    own_dtype: torch.dtype,
+    is_given: bool,
+) -> Callable[[Tensor], Tensor]:
+    """A tensor that `is_given` to the pass may itself start anywhere in its storage."""
+    if dtype == own_dtype and not offset:
+        return methodcaller("as_strided", shape, strides)
+    if dtype == own_dtype and not is_given:
+        return methodcaller("as_strided", shape, strides, offset)
+
+    def view(tensor: Tensor) -> Tensor:
+        tensor = tensor if dtype == own_dtype else tensor.view(dtype)
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+    return view

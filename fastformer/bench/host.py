@@ -99,6 +99,9 @@ class HostStep(_Host):
                 parameter.grad = None
             return []
 
+        if self.is_stood_in:  # packing first proves itself, which takes real results
+            with ff.use_backend("reference"):
+                run()
         return Contender(run, run, run)
 
     def check(self, device: torch.device) -> Verdict:

@@ -135,7 +135,7 @@ def _idle_triton() -> None:
     _replace(
         torch.cuda,
         get_device_properties=lambda index: card,
-        current_device=lambda: None,
         set_device=lambda index: None,
     )
-    vars(torch._C)["_cuda_getCurrentRawStream"] = {None: 0}.get  # a CPU build has none
+    # A CPU build has neither. Like the real ones, they are not Python functions.
+    vars(torch._C).update(_cuda_getCurrentRawStream={None: 0}.get, _cuda_getDevice=type(None))

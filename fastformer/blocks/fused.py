@@ -14,7 +14,7 @@ from fastformer.blocks.program import Program
 from fastformer.blocks.spec import Block
 from fastformer.ops.arguments import autocast_dtype
 from fastformer.ops.attention_operator import check_offsets
-from fastformer.ops.checking import are_plain, describe, watcher
+from fastformer.ops.checking import PLAIN_TENSORS, are_plain, describe, watcher
 from fastformer.ops.operator import for_each_gradient, has_batched_gradients, no_derivative
 
 
@@ -27,6 +27,7 @@ class _Recorded(NamedTuple):
 _programs: plans.Cache[Any] = plans.Cache()
 _recordings: plans.Cache[Any] = plans.Cache(512)  # about 50 kB each
 _NO_LAYOUT = Layout(0, 0)
+_storage, _bytes = Tensor.untyped_storage, torch._C.StorageBase.nbytes
 
 
 def try_run(
@@ -145,9 +146,12 @@ class _Layer(torch.autograd.Function):
             if given is None:
                 return (None,) * len(ctx.needs_input_grad)
             grads = tuple([torch.zeros_like(given) if grad is None else grad for grad in grads])
-        if torch.is_grad_enabled() or watcher() == "transform" or not are_plain((*grads, *saved)):
-            if not are_plain(saved):
-                raise RuntimeError("a tensor that a fused layer saved has come back without memory")
+        # A hook may give back anything, and FSDP frees the weights' memory between the passes.
+        if not PLAIN_TENSORS.issuperset(map(type, saved)) or not all(
+            map(_bytes, map(_storage, saved))
+        ):
+            raise RuntimeError("a tensor that a fused layer saved has come back without memory")
+        if torch.is_grad_enabled() or watcher() == "transform" or not are_plain(grads):
             arguments = ctx.backward_pass, _Held(saved), anchor, *grads
             if has_batched_gradients(grads):
                 return *for_each_gradient(_Gradients.apply, arguments), None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastformer.blocks.examples import descendants, per_example_tool
 from fastformer.blocks.layout import Cross, Layout, warn_not_packed
 from fastformer.nn.attention import check_mask, is_causal_mask
 from fastformer.nn.layers import (
@@ -127,6 +128,9 @@ class _Packer(NamedTuple):
         modules = [getattr(m, "base_layer", m) for m in modules]  # peft hands every argument on
         if not modules or not all(map(is_fused_attention, modules)):
             warn_not_packed("a layer has its own attention")
+            return None
+        if not torch.compiler.is_compiling() and (reason := per_example_tool(descendants(layers))):
+            warn_not_packed(reason)
             return None
         return _Packer(modules[0].batch_first)
 

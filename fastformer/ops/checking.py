@@ -7,13 +7,14 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from fastformer.backends import choice, plans
 from fastformer.ops.arguments import autocast_dtype
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
-PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
+PLAIN_TENSORS = frozenset((Tensor, Parameter))
 _CONSTANTS = frozenset((type(None), bool, int, float, str))
 _facts = attrgetter("shape", "dtype", "device", "requires_grad")
 _checked: plans.Cache[Any] = plans.Cache()
@@ -58,7 +59,9 @@ def describe(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
         for t in tensors:
             if t is None:
                 facts.append(None)
-            elif type(t) in PLAIN_TENSORS and not (t.is_neg() or t._is_zerotensor()):
+            elif type(t) is Parameter or (
+                type(t) is Tensor and not (t.is_neg() or t._is_zerotensor())
+            ):
                 if not t.untyped_storage().nbytes():
                     return None
                 facts.append(_facts(t))

@@ -23,7 +23,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 
 def composed():
-    return mock.patch.object(fused, "try_run", lambda *_: None)
+    return mock.patch.object(fused, "try_run", return_value=None)
 
 
 @contextmanager

@@ -22,11 +22,11 @@ def parse_architecture(text: str) -> int:
     return number
 
 
-def check_launch(variant: Variant, params: ctypes.Structure, *grid: int) -> None:
+def check_launch(variant: Variant, params: ctypes.Structure, x: int, y: int, z: int) -> None:
     if type(params) is not variant.params:
         raise TypeError(f"{variant.name} takes {variant.params}, not {type(params)}")
-    if not all(0 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)):
-        raise RuntimeError(f"{variant.name}: grid {grid} is outside the limits {MAX_GRID}")
+    if not (0 <= x <= MAX_GRID[0] and 0 <= y <= MAX_GRID[1] and 0 <= z <= MAX_GRID[2]):
+        raise RuntimeError(f"{variant.name}: grid {x, y, z} is outside the limits {MAX_GRID}")
 
 
 def check_block(variant: Variant, architecture: int) -> None:

@@ -29,26 +29,22 @@ def bindings() -> Any:
         raise RuntimeError(f"NVIDIA's bindings cannot be imported ({error}): {advice}") from error
 
 
-def launcher(variant: Variant, architecture: int, ordinal: int) -> Callable[..., None]:
+def launcher(
+    variant: Variant, architecture: int, ordinal: int
+) -> Callable[[int, int, int, int], None]:
     cuda = bindings()
     function = _functions.get((variant, ordinal)) or _load(variant, architecture, ordinal)
     context, block = int(_primary_context(ordinal)), (variant.threads, 1, 1, variant.shared_bytes)
-    widest, highest, _ = cards.MAX_GRID
 
-    def launch(params: ctypes.Structure, x: int, y: int = 1, z: int = 1) -> None:
-        if not (
-            0 < x <= widest and 0 < y * z <= highest and y > 0 and type(params) is variant.params
-        ):
-            cards.check_launch(variant, params, x, y, z)
-            if not x * y * z:
-                return
+    def launch(params: int, x: int, y: int, z: int) -> None:
+        """Takes the address of the parameters, and a grid that has been checked."""
         status, current = cuda.cuCtxGetCurrent()
         if int(status) or int(current) != context:
             return _in_context(ordinal, lambda: launch(params, x, y, z))
         # What torch's own generated code calls: `torch.cuda.current_stream` takes far longer.
         stream = cuda.CUstream(torch._C._cuda_getCurrentRawStream(ordinal) or _LEGACY_STREAM)
         # The driver copies the parameters before the call returns, also into a captured graph.
-        arguments = ctypes.c_void_p(ctypes.addressof(params))
+        arguments = ctypes.c_void_p(params)
         table = ctypes.addressof(arguments)
         (status,) = cuda.cuLaunchKernel(function, x, y, z, *block, stream, table, 0)
         if int(status):

@@ -44,21 +44,16 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def launcher(variant: Variant, architecture: int) -> Callable[..., None]:
+def launcher(variant: Variant, architecture: int) -> Callable[[int, int, int, int], None]:
     cards.check_block(variant, architecture)
     with _busy:
         run_grid, entry = _run_grid(), _kernel(variant)
-    block, (widest, highest, _) = (variant.threads, variant.shared_bytes), cards.MAX_GRID
+    threads, shared_bytes = variant.threads, variant.shared_bytes
 
-    def launch(params: ctypes.Structure, x: int, y: int = 1, z: int = 1) -> None:
-        if not (
-            0 < x <= widest and 0 < y * z <= highest and y > 0 and type(params) is variant.params
-        ):
-            cards.check_launch(variant, params, x, y, z)
-            if not x * y * z:
-                return
+    def launch(params: int, x: int, y: int, z: int) -> None:
+        """Takes the address of the parameters, and a grid that has been checked."""
         with _busy:
-            fault = run_grid(entry, ctypes.byref(params), architecture, x, y, z, *block)
+            fault = run_grid(entry, params, architecture, x, y, z, threads, shared_bytes)
         if fault and THREAD_ORDER in fault.decode():  # which the scheduler reads at each launch
             raise ValueError(f"{fault.decode()}, not {os.environ[THREAD_ORDER]!r}")
         if fault:

@@ -70,18 +70,21 @@ class Kernel:
 
     def launch(self, params: ctypes.Structure, *grid: int) -> None:
         """Queues one to three sizes of blocks on torch's current stream."""
-        record = recording.current.record
-        if record is None:
-            return self._launch(params, *grid)
-        launch, struct, template = self._launch, type(params), array("Q", bytes(params))
-        used = {word: template[word] for word in _pointer_words(struct) if template[word]}
+        variant, launch, (x, y, z) = self.variant, self._launch, (*grid, 1, 1)[:3]
+        cards.check_launch(variant, params, x, y, z)
+        if not x * y * z:
+            return None
+        if (record := recording.current.record) is None:
+            return launch(ctypes.addressof(params), x, y, z)
+        template = array("Q", bytes(params))
+        used = {word: template[word] for word in _pointer_words(variant.params) if template[word]}
         places = [(word, *recording.split_address(address)) for word, address in used.items()]
 
         def replay(addresses: list[int]) -> None:
             words = template[:]
             for word, allocation, offset in places:
                 words[word] = addresses[allocation] + offset
-            launch(struct.from_buffer(words), *grid)
+            launch(words.buffer_info()[0], x, y, z)
 
         record.launch(replay, used.values())
 

@@ -10,6 +10,7 @@ import re
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -180,7 +181,11 @@ class Gpu(Card):
         return binary
 
     def _run(self, launch: Launch) -> None:
-        self._start(launch, None, (*launch.arguments, *launch.constants))
+        self._on_card(
+            lambda: self._runner(launch)(
+                *launch.arguments, *launch.constants, stream=self._stream()
+            )
+        )
 
     def _record(self, launch: Launch, record: recording.Record) -> None:
         """Triton's launcher takes plain tuples, and an address in a tensor's place."""
@@ -204,7 +209,11 @@ class Gpu(Card):
             return len(tuples) - 1
 
         describe((*launch.arguments, *launch.constants))
-        runner = self._start(launch, None, None)
+        runner, card, thread = (
+            self._on_card(lambda: self._runner(launch)),
+            self._index,
+            self._thread,
+        )
 
         def replay(addresses: list[int]) -> None:
             built: list[tuple[Any, ...]] = []
@@ -215,22 +224,27 @@ class Gpu(Card):
                 for place, index in inner:
                     members[place] = built[index]
                 built.append(tuple(members))
-            self._start(None, runner, built[-1])
+            if torch._C._cuda_getDevice() == card and hasattr(thread, "has_context"):
+                runner(*built[-1], stream=torch._C._cuda_getCurrentRawStream(card))
+            else:
+                self._on_card(lambda: runner(*built[-1], stream=self._stream()))
 
         record.launch(replay, used)
 
-    def _start(self, launch: Any, runner: Any, arguments: tuple[Any, ...] | None) -> Any:
-        """On this card: finds the launch's runner unless it is given, and calls it if it can."""
-        previous = torch.cuda.current_device()
+    def _runner(self, launch: Launch) -> Any:
+        return self.binary(launch)[launch.programs, 1, 1]
+
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def _on_card(self, action: Callable[[], Any]) -> Any:
+        previous = torch._C._cuda_getDevice()
         if previous != self._index or not hasattr(self._thread, "has_context"):
             # Left to itself, Triton gives a thread that has no context that of device 0.
             torch.cuda.set_device(self._index)
             self._thread.has_context = True
         try:
-            runner = runner or self.binary(launch)[launch.programs, 1, 1]
-            if arguments is not None:
-                runner(*arguments, stream=torch._C._cuda_getCurrentRawStream(self._index))
-            return runner
+            return action()
         finally:
             if previous != self._index:
                 torch.cuda._maybe_exchange_device(previous)  # which makes no context there

@@ -25,7 +25,7 @@ def devices(monkeypatch):
     history = [0]
     properties = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: history[-1])
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: history[-1], raising=False)
     monkeypatch.setattr(torch.cuda, "set_device", history.append)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", history.append)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", STREAMS.__getitem__, raising=False)
