@@ -1,6 +1,6 @@
 """Attention's backward pass, without atomics: each gradient has one owner, so results repeat.
 
-The query kernel runs first and leaves rowsum(dO·O), called delta, for the other two.
+The query kernel runs first and leaves rowsum(dO·O), called delta, for the others.
 """
 
 from typing import NamedTuple
@@ -246,6 +246,48 @@ def attention_backward_key(
     store_rows(grad_value, key_rows, inside, variant.values, value_total * inputs.keep_scale)
 
 
+@device_function
+def score_gradients(
+    inputs: Inputs,
+    saved: Saved,
+    seed: tl.tensor,
+    sequence: Sequence,
+    head: tl.tensor,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
+    variant: tl.constexpr,
+) -> tl.tensor:
+    """Of one tile, with nothing held from the last."""
+    keys = first_key + tl.arange(0, variant.keys.rows)
+    queries = first_query + tl.arange(0, variant.queries.rows)
+    exists = queries < sequence.query_length
+    present = hide_origin(present_keys(inputs, sequence, head, keys, variant))
+    query_rows = Rows(sequence.query_entry, head, first_query)
+    key_rows = Rows(sequence.key_entry, head // inputs.group.to(tl.int32), first_key)
+    query = load_rows(inputs.query, query_rows, exists, variant.queries)
+    key = load_rows(inputs.key, key_rows, present, variant.keys)
+    products = product(query, tl.trans(key), None, variant.tf32)
+    grad_out = load_rows(saved.grad_out, query_rows, exists, variant.results)
+    value = load_rows(inputs.value, key_rows, present, variant.values)
+    grad_weights = product(grad_out, tl.trans(value), None, variant.tf32)
+    stats = _load_stats(inputs, saved, sequence, head, queries)
+    _, grad_scores = _differentiate(
+        products,
+        grad_weights,
+        stats,
+        inputs,
+        seed,
+        sequence,
+        head,
+        first_query,
+        first_key,
+        present,
+        variant,
+        False,
+    )
+    return grad_scores
+
+
 @triton.jit
 def attention_backward_bias(
     inputs: Inputs,
@@ -293,33 +335,9 @@ def attention_backward_bias(
         head = matrix % heads + member // shared_tiles % shared_heads
         entry = matrix // heads % batch + member // shared_tiles // shared_heads
         sequence = dense_sequence(inputs, entry, variant)
-        queries = first_query + tl.arange(0, variant.queries.rows)
-        exists = queries < sequence.query_length
-        present = hide_origin(present_keys(inputs, sequence, head, keys, variant))
-        query_rows = Rows(entry, head, first_query)
-        key_rows = Rows(entry, head // inputs.group.to(tl.int32), first_key)
-        query = load_rows(inputs.query, query_rows, exists, variant.queries)
-        key = load_rows(inputs.key, key_rows, present, variant.keys)
-        products = product(query, tl.trans(key), None, variant.tf32)
-        grad_out = load_rows(saved.grad_out, query_rows, exists, variant.results)
-        value = load_rows(inputs.value, key_rows, present, variant.values)
-        grad_weights = product(grad_out, tl.trans(value), None, variant.tf32)
-        stats = _load_stats(inputs, saved, sequence, head, queries)
-        _, grad_scores = _differentiate(
-            products,
-            grad_weights,
-            stats,
-            inputs,
-            seed,
-            sequence,
-            head,
-            first_query,
-            first_key,
-            present,
-            variant,
-            False,
+        total += score_gradients(
+            inputs, saved, seed, sequence, head, first_query, first_key, variant
         )
-        total += grad_scores
 
     if sum_queries:
         row = partial_sums + matrix.to(tl.int64) * inputs.key_rows

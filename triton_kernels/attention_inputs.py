@@ -40,6 +40,11 @@ class Variant:
     tf32: bool  # fp32 products may use it
 
 
+class RelativeBias(NamedTuple):
+    table: tl.tensor  # fp32 [heads, 2 radius + 1]
+    radius: tl.tensor
+
+
 class Inputs(NamedTuple):
     """Whatever a call does not use is None, and leaves no trace in the compiled code."""
 
@@ -49,6 +54,7 @@ class Inputs(NamedTuple):
     mask: View | None  # uint8; strides (batch, head, query), zero where it is broadcast
     bias: View | None
     slopes: tl.tensor
+    relative_bias: RelativeBias | None
     query_offsets: tl.tensor
     key_offsets: tl.tensor
     dropout: Dropout | None

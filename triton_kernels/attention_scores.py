@@ -105,6 +105,13 @@ def allowed_pairs(
 
 
 @device_function
+def table_column(inputs: Inputs, ahead: tl.tensor) -> tl.tensor:
+    """Of the relative bias, for a key this far ahead of a query's position."""
+    radius = inputs.relative_bias.radius.to(tl.int32)
+    return tl.minimum(tl.maximum(ahead + radius, 0), 2 * radius)
+
+
+@device_function
 def tile_scores(
     products: tl.tensor,
     inputs: Inputs,
@@ -122,6 +129,9 @@ def tile_scores(
         scores = products * inputs.scale
     if inputs.bias is not None:
         scores = scores + load_bias(inputs, sequence, head, queries, keys, variant)
+    if inputs.relative_bias is not None:
+        row = inputs.relative_bias.table + head * (2 * inputs.relative_bias.radius + 1)
+        scores = scores + tl.load(row + table_column(inputs, keys - (queries + sequence.shift)))
     if inputs.slopes is not None:
         distance = (queries + sequence.shift).to(tl.float32) - keys.to(tl.float32)
         scores = scores - tl.load(inputs.slopes + head) * tl.abs(distance)

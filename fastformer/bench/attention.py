@@ -40,6 +40,7 @@ class Attention(OpWorkload):
     packed: bool = False  # with `padded`: the real tokens go through `packed_attention`
     causal: bool = False
     learned_bias: bool = False  # [1, H, Lq, Lk], with its gradient
+    radius: int | None = None  # of a relative bias, with its gradient
     window: tuple[int, int] | None = None
     alibi: bool = False
     softcap: float | None = None
@@ -101,6 +102,8 @@ class Attention(OpWorkload):
         }
         if self.learned_bias:
             inputs["bias"] = self.normal(device, 1, self.heads, self.queries, self.length)
+        if self.radius is not None:
+            inputs["relative_bias"] = self.normal(device, self.heads, 2 * self.radius + 1)
         calls = _Calls(self, device)
         ours = calls.packed if self.packed else calls.dense
         forced = {name: partial(calls.forced_sdpa, kernel) for name, kernel in _GPU_KERNELS.items()}
@@ -133,18 +136,24 @@ class _Calls:
             "dropout_p": w.dropout_p,
         }
         needs_more = w.padded or w.learned_bias or w.window or w.alibi or w.queries != w.length
-        self.is_causal_alone = w.causal and not needs_more
-        self.additive_mask = cache(self._additive_mask)
+        self.is_causal_alone = w.causal and not needs_more and w.radius is None
+        self.additive_mask, self.ahead = cache(self._additive_mask), cache(self._ahead)
+        self.term = "bias" if w.radius is None else "relative_bias"  # the one that is learned
 
     def dense(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return ff.attention(query, key, value, mask=self.mask, bias=bias, **self.options)
+        options = self.options | {self.term: bias}
+        return ff.attention(query, key, value, mask=self.mask, **options)
 
-    def packed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def packed(
+        self, query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None
+    ) -> Tensor:
         q, k, v = (tensor.transpose(1, 2)[self.is_real] for tensor in (query, key, value))
         out = torch.zeros_like(query.transpose(1, 2))
-        out[self.is_real] = ff.packed_attention(q, k, v, self.offsets, **self.options)
+        out[self.is_real] = ff.packed_attention(
+            q, k, v, self.offsets, relative_bias=table, **self.options
+        )
         return out.transpose(1, 2)
 
     def formula(
@@ -162,7 +171,7 @@ class _Calls:
         scores = (query * w.head_size**-0.5) @ key.mT
         if w.softcap:
             scores = w.softcap * torch.tanh(scores / w.softcap)
-        for addend in (bias, self.additive_mask(query.dtype)):
+        for addend in (self._for_each_pair(bias), self.additive_mask(query.dtype)):
             if addend is not None:
                 scores += addend
         out = dropout(scores.softmax(-1)) @ value
@@ -170,7 +179,7 @@ class _Calls:
 
     def sdpa(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
         mask = None if self.is_causal_alone else self.additive_mask(query.dtype)
-        if bias is not None:
+        if (bias := self._for_each_pair(bias)) is not None:
             mask = bias if mask is None else bias + mask
         return F.scaled_dot_product_attention(
             query,
@@ -207,13 +216,23 @@ class _Calls:
             eligible = eligible & self.is_real[:, None, :, None]
         return kept, int(eligible.sum())
 
+    def _ahead(self) -> Tensor:
+        w = self.workload
+        positions = torch.arange(w.length - w.queries, w.length, device=self.device)
+        return torch.arange(w.length, device=self.device) - positions[:, None]
+
+    def _for_each_pair(self, bias: Tensor | None) -> Tensor | None:
+        radius = self.workload.radius
+        if bias is None or radius is None:
+            return bias
+        return F.embedding(radius + self.ahead().clamp(-radius, radius), bias.T).permute(2, 0, 1)
+
     def _additive_mask(self, dtype: torch.dtype) -> Tensor | None:
         """Padding, causality, the window and ALiBi as one term of the scores."""
         w = self.workload
         mask = torch.zeros((), dtype=torch.float64, device=self.device)
         if w.causal or w.window or w.alibi:
-            keys = torch.arange(w.length, device=self.device)
-            ahead = keys - torch.arange(w.length - w.queries, w.length, device=self.device)[:, None]
+            ahead = self._ahead()
             left, right = w.window or (w.length, w.length)
             mask = mask.where((ahead >= -left) & (ahead <= (0 if w.causal else right)), -math.inf)
             if self.slopes is not None:

@@ -80,6 +80,7 @@ def _ops(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
         yield from (replace(w, case=f"d{size}", head_size=size) for w in unmasked)
     yield from (replace(w, case="causal", causal=True) for w in unmasked)
     yield from (replace(w, case="learned-bias", learned_bias=True) for w in unmasked)
+    yield from (replace(w, case="relative-bias", radius=128) for w in unmasked)
     for shape in ((1, 12, 128, 64), (1, 12, 1024, 64), (8, 16, 2048, 128)):
         yield Attention("decoding", dtype, *shape, query_length=1, trains=False)
     yield Attention("long+dropout", dtype, 1, 2, 16384, 64, dropout_p=0.1)
@@ -150,6 +151,7 @@ def checks(dtype: torch.dtype) -> Iterator[Workload]:
     yield replace(base, case="causal+grouped", causal=True, key_heads=1, head_size=128)
     yield replace(base, case="cross+learned-bias", query_length=45, learned_bias=True, head_size=32)
     yield replace(base, case="window+alibi+softcap", window=(40, 9), alibi=True, softcap=2.0)
+    yield replace(base, case="packed+relative-bias", padded=True, packed=True, radius=20)
     yield replace(base, case="d256", batch=1, length=75, head_size=256)
     yield replace(base, case="decoding", query_length=1, trains=False)
     yield AddLayerNorm("dropout", dtype, 67, 768, dropout_p=0.1)

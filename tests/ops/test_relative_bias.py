@@ -63,6 +63,16 @@ def test_a_head_shared_among_threads_repeats(backend, three_threads, determinist
     accuracy.assert_identical(*(check(*inputs, relative_bias=table) for _ in range(2)))
 
 
+def test_deterministic_sums(backend, deterministic):
+    """With a shared bias as well, whose blocks run in turn."""
+    inputs = calls.qkv(backend, size=16)
+    check_attention(*inputs, relative_bias=backend.randn(2, 9), bias=backend.randn(70, 70))
+    offsets = calls.offsets(backend, (70, 3))
+    check_packed(
+        *calls.packed_qkv(backend, 73, size=16), offsets, relative_bias=backend.randn(2, 9)
+    )
+
+
 def test_the_table_alone_learns_in_fp32_beside_half_inputs(backend):
     inputs = calls.qkv(backend, size=16, dtype=torch.bfloat16, grad=False)
     check_attention(*inputs, relative_bias=backend.randn(2, 9))

@@ -99,6 +99,10 @@ class BackwardHead {
           [&](int i, int j, float* sum) { atomicAdd(sum, gradient.x[i][j]); },
           params_.bias_row_mask);
     }
+    if (Config::kRelative && params_.grad_relative_bias.sums) {
+      RelativeBias<Config, Scores>(problem_, sequence_, tile.first_query, tile.first_key)
+          .add_gradient(gradient, params_.grad_relative_bias);
+    }
     if (problem_.softcap != 0) {
       Scores::for_each([&](int i, int j) { gradient.x[i][j] *= cap_slope.x[i][j]; });
     }

@@ -76,8 +76,10 @@ struct Problem {
   Pairs bias;
   Side queries, keys;
   const float* alibi_slopes;
-  const u64* seed;  // null for no dropout
+  const float* relative_bias;  // [heads, 2 radius + 1]
+  const u64* seed;             // null for no dropout
   int sequences;
+  int radius;
   int group;                      // query heads for each key head
   int key_width, value_width;     // whole 16-byte vectors
   int window_left, window_right;  // 2^29 is unbounded
@@ -125,6 +127,15 @@ struct RowTermsParams {
   float keep_scale;
 };
 
+struct RelativeGradient {
+  float* sums;     // zeroed copies of the table, or null for no gradient
+  float* scratch;  // for each block, a tile of scores and a float for each of its queries and keys
+  // Each of a batch entry's `slots` blocks has a copy. With a stride of 0 the copies are one, and
+  // sums have no fixed order.
+  u64 copy_stride;  // in floats
+  u32 slots;
+};
+
 struct BackwardParams {
   Problem problem;
   Grid grid;  // over key tiles and key heads
@@ -138,6 +149,7 @@ struct BackwardParams {
   // to copy t of `grad_query`. With a stride of 0 the copies are one, and sums have no fixed order.
   int splits;
   u64 split_stride;  // in bytes
+  RelativeGradient grad_relative_bias;
 };
 
 }  // namespace ff::attention

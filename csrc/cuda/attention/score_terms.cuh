@@ -1,8 +1,9 @@
-// What turns a product q·k into a score: the scale, the soft cap, the bias and ALiBi.
+// What turns a product q·k into a score: the scale, the soft cap, the biases and ALiBi.
 #pragma once
 
 #include "attention/band.cuh"
 #include "attention/fragment.cuh"
+#include "attention/relative_bias.cuh"
 
 namespace ff::attention {
 
@@ -71,6 +72,10 @@ FF_DEVICE void add_score_terms(Scores& scores, const Problem& problem, const Seq
     } else {
       add_bias<T>(scores, problem.bias, sequence, first_query, first_key);
     }
+  }
+
+  if constexpr (Config::kRelative) {
+    RelativeBias<Config, Scores>(problem, sequence, first_query, first_key).add(scores);
   }
 
   if (problem.alibi_slopes) {

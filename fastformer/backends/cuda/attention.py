@@ -19,6 +19,7 @@ from fastformer.backends.cuda.attention_params import (
     ForwardParams,
     Grid,
     Problem,
+    RelativeGradient,
     Rows,
     RowTermsParams,
     Side,
@@ -130,6 +131,10 @@ class Plan(contract.Plan):
             params.bias_row_mask = -1 if bias_sums is grad_bias else tile.queries - 1
             if ordered:
                 batch_step, head_step = grad_bias.shape[0], min(grad_bias.shape[1], key_heads)
+        if grad_relative_bias is not None:
+            table_sums, _scratch = self._prepare_table_sums(
+                params, grad_relative_bias, batch, slots, ordered
+            )
         kernel = self._kernels.get(("backward", plain)) or self._bind("backward", plain)
         for first_batch, first_head in product(
             range(0, batch, batch_step), range(0, key_heads, head_step)
@@ -148,6 +153,21 @@ class Plan(contract.Plan):
             grad_query.copy_(total if self._whole_rows else total[..., : grad_query.shape[-1]])
         if grad_bias is not None and bias_sums is not grad_bias:
             add_up(bias_sums, 2, grad_bias[:, :, 0])
+        if grad_relative_bias is not None and ordered:
+            add_up(table_sums, 0, grad_relative_bias)
+
+    def _prepare_table_sums(
+        self, params: BackwardParams, grad: Tensor, batch: int, slots: int, ordered: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Where blocks add the relative bias's gradient, and their scratch memory."""
+        _, queries, keys, *_ = self._row.backward
+        sums = grad.new_zeros((batch * slots, *grad.shape)) if ordered else grad
+        blocks = batch * slots * self.request.key_heads
+        scratch = grad.new_empty((blocks, queries * keys + queries + keys))
+        params.grad_relative_bias = RelativeGradient(
+            sums.data_ptr(), scratch.data_ptr(), grad.numel() if ordered else 0, slots
+        )
+        return sums, scratch
 
     def _describe(self, p: Problem, inputs: Inputs) -> tuple[Tensor | None, int, bool]:
         """Fills in all but query, key and value. Gives the mask that `p` points to, the grid's
@@ -179,6 +199,8 @@ class Plan(contract.Plan):
             p.bias, p.float_bias = pairs(bias), bias.dtype == torch.float32
         if slopes is not None:
             p.alibi_slopes = slopes.data_ptr()
+        if (table := inputs.relative_bias) is not None:
+            p.relative_bias, p.radius = table.data_ptr(), table.shape[1] // 2
         if seed is not None:
             p.seed = seed.data_ptr()
         return mask, batch, plain
@@ -201,7 +223,10 @@ class Plan(contract.Plan):
         if name == "row_terms":
             variant = variants.row_terms(dtype)
         else:
-            variant = variants.tiled(name, dtype, row.head_size, row.passes()[name], plain)
+            relative = "relative" in self.request.given
+            variant = variants.tiled(
+                name, dtype, row.head_size, row.passes()[name], plain, relative
+            )
         self._kernels[name, plain] = Kernel(variant, self.request.device)
         return self._kernels[name, plain]
 

@@ -39,8 +39,8 @@ class Problem(Structure):
         *_fields(Rows, "query key value"),
         *_fields(Pairs, "key_mask pair_mask bias"),
         *_fields(Side, "queries keys"),
-        *_fields(c_void_p, "alibi_slopes seed"),
-        *_fields(c_int, "sequences group key_width value_width window_left window_right"),
+        *_fields(c_void_p, "alibi_slopes relative_bias seed"),
+        *_fields(c_int, "sequences radius group key_width value_width window_left window_right"),
         ("drop_threshold", c_uint),
         *_fields(c_float, "keep_scale scale softcap log2_unit"),
         *_fields(c_bool, "has_terms top_left wide_offsets float_bias"),
@@ -69,6 +69,10 @@ class RowTermsParams(Structure):
     )
 
 
+class RelativeGradient(Structure):
+    _fields_ = (*_fields(c_void_p, "sums scratch"), ("copy_stride", c_int64), ("slots", c_uint))
+
+
 class BackwardParams(Structure):
     _fields_ = (
         ("problem", Problem),
@@ -77,6 +81,7 @@ class BackwardParams(Structure):
         ("grad_bias", Pairs),
         *_fields(c_int, "bias_row_mask splits"),
         ("split_stride", c_int64),
+        ("grad_relative_bias", RelativeGradient),
     )
 
 
@@ -120,7 +125,9 @@ def constants(request: Request) -> Problem:
     """All of a problem but its tensors and lengths."""
     o = request.options
     # Unscaled scores have their maximum in the right place only under a positive scale.
-    has_terms = bool({"bias", "alibi"} & set(request.given) or o.softcap or o.scale < 1e-30)
+    has_terms = bool(
+        {"bias", "alibi", "relative"} & set(request.given) or o.softcap or o.scale < 1e-30
+    )
     return Problem(
         group=request.heads // max(1, request.key_heads),
         key_width=whole_vectors(request.key_size, request.dtype),

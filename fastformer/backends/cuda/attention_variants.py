@@ -15,7 +15,7 @@ _CONFIG = """struct Config {{
   using Element = {element};
   static constexpr int kHead = {head_size}, kPanel = {tile.panel}, kWarps = {tile.warps};
   static constexpr int kQueries = {tile.queries}, kKeys = {tile.keys};
-  static constexpr bool kPlain = {plain:d};
+  static constexpr bool kPlain = {plain:d}, kRelative = {relative:d};
 }};"""
 
 
@@ -25,10 +25,17 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 @functools.cache
 def tiled(
-    direction: Direction, dtype: torch.dtype, head_size: int, tile: Tile, plain: bool
+    direction: Direction,
+    dtype: torch.dtype,
+    head_size: int,
+    tile: Tile,
+    plain: bool,
+    relative: bool = False,
 ) -> Variant:
-    """A plain kernel has padding, causality, windows and packing; the other has every option."""
-    options = "plain" if plain else "full"
+    """A plain kernel has padding, causality, windows and packing. A full one has every other
+    option but the relative bias, which a third adds.
+    """
+    options = "plain" if plain else "relative" if relative else "full"
     schedule = f"attention::{tile.product}::{direction.title()}"
     return Variant(
         name=f"attention_{direction}_{tile.product}_{_dtype_name(dtype)}_{head_size}_{options}",
@@ -41,7 +48,11 @@ def tiled(
         threads=32 * tile.warps,
         shared_bytes=tile.shared_bytes(direction, head_size),
         definitions=_CONFIG.format(
-            element=ELEMENT_TYPES[dtype], head_size=head_size, tile=tile, plain=plain
+            element=ELEMENT_TYPES[dtype],
+            head_size=head_size,
+            tile=tile,
+            plain=plain,
+            relative=relative,
         ),
     )
 

@@ -24,8 +24,6 @@ class CudaBackend(Backend):
     name = "cuda"
 
     def refusal(self, kind: Kind) -> str | None:
-        if "relative" in kind.features:
-            return "its kernels have no relative_bias"
         device = kind.device
         if device.type == "cpu" and launch.emulated_architecture():
             return _missing_tool(None)

@@ -50,8 +50,6 @@ class TritonBackend(Backend):
     name = "triton"
 
     def refusal(self, kind: Kind) -> str | None:
-        if "relative" in kind.features:
-            return "its kernels have no relative_bias"
         device = kind.device
         if device.type not in ("cuda", "cpu"):
             return f"its kernels do not run on {device.type} devices"

@@ -82,6 +82,7 @@ def attention_workload(
         offsets,
         offsets,
         given("dropout", _empty(torch.int64, 1)),
+        relative_bias=given("relative", _empty(torch.float32, heads, 257)),
     )
     options = attention.Options(
         window_left=given("window", 64, -1),
@@ -95,7 +96,7 @@ def attention_workload(
         outputs = attention.empty_outputs(query, key, keep_remainder=dtype != torch.float32)
         plan.forward(inputs, *outputs)
         grad_bias = None if inputs.bias is None else inputs.bias.float()
-        plan.backward(inputs, *outputs, query, query, key, key, grad_bias)
+        plan.backward(inputs, *outputs, query, query, key, key, grad_bias, inputs.relative_bias)
 
     return Workload("attention", dtype, head_size, features, run)
 

@@ -27,7 +27,12 @@ from fastformer.triton_kernels.attention_backward import (
     attention_backward_query,
 )
 from fastformer.triton_kernels.attention_forward import attention_forward
-from fastformer.triton_kernels.attention_inputs import Inputs, TileShape, Variant
+from fastformer.triton_kernels.attention_inputs import Inputs, RelativeBias, TileShape, Variant
+from fastformer.triton_kernels.attention_relative_bias import (
+    Records,
+    attention_add_records,
+    attention_backward_diagonals,
+)
 from fastformer.triton_kernels.attention_walk import attention_list_tiles
 from fastformer.triton_kernels.dropout import Dropout
 from fastformer.triton_kernels.numerics import compile_time
@@ -45,7 +50,7 @@ class Plan(contract.Plan):
         self.card, self.packed = backend.card(request.device), "packed" in given
         self.threshold, keep_scale = threshold_and_scale(o.dropout_p)
         self.counts = keep_scale, request.heads, request.heads // max(request.key_heads, 1)
-        terms = "bias" in given or "alibi" in given or o.softcap
+        terms = "bias" in given or "alibi" in given or "relative" in given or o.softcap
         raw_scores = not terms and o.scale > _SMALLEST_RAW_SCALE
         sides = [None if side == contract.UNBOUNDED else side for side in o[:2]]
         exponent_scale = o.scale * _LOG2_E if raw_scores else _LOG2_E
@@ -53,13 +58,14 @@ class Plan(contract.Plan):
 
         self.sizes = request.key_size, request.value_size
         self.alignments = [row_alignment(size, dtype) for size in self.sizes]
-        architecture, busy = self.card.architecture, bool(o.dropout_p or o.softcap)
+        architecture = self.card.architecture
+        busy = bool(o.dropout_p or o.softcap or "relative" in given)
         # Without, and with, a mask or a bias for each pair.
         self.tiles = [
             attention_tiles(architecture, dtype, max(self.sizes), b) for b in (busy, True)
         ]
         # The two alignments differ only in what depends on a query's position.
-        top_left = o.top_left and (sides != [None, None] or "alibi" in given)
+        top_left = o.top_left and (sides != [None, None] or "alibi" in given or "relative" in given)
         tf32 = dtype == torch.float32 and allows_tf32()
         self.facts = raw_scores, request.heads != request.key_heads, top_left, tf32
 
@@ -100,6 +106,8 @@ class Plan(contract.Plan):
         call.walk(attention_backward_key, call.tiles.key, (saved, dk, dv), by_key=True)
         if grad_bias is not None and plane and grad_bias.numel():
             _bias_gradient(call, saved, grad_bias)
+        if grad_relative_bias is not None:
+            _relative_bias_gradient(call, saved, grad_relative_bias)
 
 
 class _Call:
@@ -121,12 +129,14 @@ class _Call:
             bias_view, self.bias_varies = _score_term(bias, keys)
             self.row_stride = max(self.row_stride, bias_view.strides[2])
         keep_scale, heads, group = plan.counts
+        table = inputs.relative_bias
         self.inputs = Inputs(
             *self.views(plan.alignments[0], query, key),
             *self.views(plan.alignments[1], value),
             mask_view,
             bias_view,
             slopes,
+            None if table is None else RelativeBias(table, table.shape[1] // 2),
             query_offsets,
             key_offsets,
             None if seed is None else Dropout(seed, plan.threshold),
@@ -165,8 +175,8 @@ class _Call:
         far = rows * self.row_stride >= 2**31
         return _choices(tiles, walked, constants, far, *self.facts)
 
-    def walk(self, kernel: Any, tiles: Tiles, arguments: tuple[Any, ...], by_key: bool) -> None:
-        """Launch one program for each tile of queries, or of keys."""
+    def grid(self, tiles: Tiles, by_key: bool) -> tuple[int, int]:
+        """The slots and the programs, at one program for each tile of queries, or of keys."""
         inputs = self.inputs
         if by_key:
             heads, rows, held = inputs.heads // inputs.group, inputs.key_rows, tiles.keys
@@ -174,10 +184,12 @@ class _Call:
             heads, rows, held = inputs.heads, inputs.query_rows, tiles.queries
         if self.packed:
             slots = rows // held + inputs.sequences + 2  # as `locate` hands them out
-            programs = heads * slots
-        else:
-            slots = count_tiles(rows, held)
-            programs = heads * slots * inputs.sequences
+            return slots, heads * slots
+        slots = count_tiles(rows, held)
+        return slots, heads * slots * inputs.sequences
+
+    def walk(self, kernel: Any, tiles: Tiles, arguments: tuple[Any, ...], by_key: bool) -> None:
+        inputs, (slots, programs) = self.inputs, self.grid(tiles, by_key)
         choices = self.choices(tiles, "queries" if by_key else "keys")
         listed = programs and self.mask_varies == "pair"
         lists = self._list_tiles(tiles, choices[0][0], slots, by_key) if listed else None
@@ -213,6 +225,24 @@ def _bias_gradient(call: _Call, saved: Saved, grad_bias: Tensor) -> None:
     call.card.launch(Launch(attention_backward_bias, programs * splits, arguments, *choices))
     if splits > 1:
         add_up(partial_sums, 0, grad_bias)
+
+
+def _relative_bias_gradient(call: _Call, saved: Saved, grad_table: Tensor) -> None:
+    inputs, (heads, width) = call.inputs, grad_table.shape
+    side, keys, warps, stages = call.tiles.bias
+    tiles = Tiles(side, side, warps * side // keys, stages)
+    grids = call.grid(tiles, by_key=False), call.grid(tiles, by_key=True)
+    counts = [slots if call.packed else slots * inputs.sequences for slots, _ in grids]
+    sums = grad_table.new_zeros((heads, sum(counts), 2 * side))
+    records = Records(sums, sums.new_zeros(sums.shape[:2], dtype=torch.int32), sum(counts))
+    for by_key, (slots, programs) in zip((False, True), grids, strict=True):
+        arguments = inputs, saved, records, counts[0] if by_key else 0, slots
+        choices = call.choices(tiles, None, by_key)
+        call.card.launch(Launch(attention_backward_diagonals, programs, arguments, *choices))
+    programs = heads * count_tiles(width, 2 * side)
+    call.card.launch(
+        Launch(attention_add_records, programs, (records, grad_table, width), (2 * side,))
+    )
 
 
 @functools.cache

@@ -53,6 +53,15 @@ def test_no_spills_and_eight_resident_warps(architecture, dtype, shared_kb, head
         assert counting.resident_warps(variant, architecture) >= 8, variant.name
 
 
+@pytest.mark.usefixtures("tuned_compiler")
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_relative_bias_costs_no_resident_warp(direction):
+    tile = tiles.choose(75, torch.float16, 64).passes()[direction]
+    variant = attention_variants.tiled(direction, torch.float16, 64, tile, False, relative=True)
+    assert nvrtc.build(variant, 75).stack_bytes <= 64
+    assert counting.resident_warps(variant, 75) >= 8
+
+
 @needs_nvdisasm
 @pytest.mark.usefixtures("tuned_compiler")
 @pytest.mark.parametrize("direction", DIRECTIONS)

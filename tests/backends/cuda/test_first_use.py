@@ -63,6 +63,7 @@ def quiet_refusal(kernels, request):
     [
         ("attention", 64, ("mask",)),
         ("attention", 64, ("dropout", "packed", "causal", "grouped")),
+        ("attention", 32, ("packed", "relative")),
         ("attention", 20, ("dropout", "mask", "bias", "bias_grad", "window", "alibi", "softcap")),
         ("add_layer_norm", 0, ()),
         ("add_layer_norm", 0, ("dropout",)),

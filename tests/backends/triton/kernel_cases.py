@@ -189,7 +189,7 @@ def test_a_row_of_several_chunks(backend):
 @pytest.mark.parametrize(
     ("op", "features"),
     [
-        ("attention", ("packed", "causal")),
+        ("attention", ("packed", "causal", "relative")),
         ("add_layer_norm", ("dropout",)),
         ("add_layer_norm", ("dropout", "block")),
         ("feed_forward", ("relu", "dropout")),

@@ -40,6 +40,7 @@ def forward_kernel(workload, architecture=80):
         (89, FP16, 64, "packed grouped window alibi softcap"),
         (90, FP16, 64, "full_mask bias dropout"),
         (90, BF16, 128, "packed dropout"),
+        (80, BF16, 64, "packed relative dropout"),
     ],
     ids=str,
 )
@@ -54,7 +55,7 @@ def test_attention_fits_the_card_and_uses_its_tensor_cores(
         assert row["spill_bytes"] == 0, row
         assert row["shared_bytes"] <= SHARED_BYTES[architecture], row
         assert not re.search(r"\b(atom|red)\.", ptx), "results would not repeat"
-        if binary.name != "attention_list_tiles":
+        if binary.name not in ("attention_list_tiles", "attention_add_records"):
             assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in ptx
             # The last fallback against spills gives up the pipeline, but not the vectors.
             pipelined = binary.metadata.num_stages > 1
@@ -80,7 +81,9 @@ def test_fp32_uses_tf32_only_when_torch_allows_it(set_precision, precision):
     assert bool(re.search(r"mma\.sync.*tf32", ptx)) == (precision == "tf32")
 
 
-@pytest.mark.parametrize("features", ["mask dropout", "packed causal", "full_mask bias window"])
+@pytest.mark.parametrize(
+    "features", ["mask dropout", "packed causal relative", "full_mask bias window"]
+)
 def test_a_new_length_compiles_nothing(features):
     def identities(length):
         workload = attention_workload(BF16, 64, tuple(features.split()), length)
