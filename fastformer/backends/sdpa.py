@@ -1,5 +1,8 @@
 """Attention handed to torch's own fused kernels."""
 
+import math
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,3 +30,38 @@ def attention(inputs: Inputs, options: Options) -> Tensor:
         scale=options.scale,
         enable_gqa=bool(inputs.query.shape[1] != inputs.key.shape[1]),
     )
+
+
+def can_express_with_mask(request: Request) -> bool:
+    return not request.options.softcap and all(
+        term in ("mask", "bias", "bias_grad") for term in request.given
+    )
+
+
+def attention_with_mask(inputs: Inputs, options: Options) -> Tensor:
+    """Joins the window, the mask and the bias into one term, which is far less than the scores."""
+    query, key, value, mask, bias = inputs[:5]
+    if options.window_left != UNBOUNDED or options.window_right != UNBOUNDED:
+        queries, keys = query.shape[2], key.shape[2]
+        shift = 0 if options.top_left else keys - queries
+        band = query.new_ones((queries, keys), dtype=torch.bool)
+        if options.window_left != UNBOUNDED:
+            band = band.triu(shift - options.window_left)
+        if options.window_right != UNBOUNDED:
+            band = band.tril(shift + options.window_right)
+        mask = band if mask is None else mask & band
+    if bias is not None:
+        bias = bias.to(torch.promote_types(bias.dtype, query.dtype))
+        mask, bias = None, bias if mask is None else bias.where(mask, -math.inf)
+    joined = Inputs(query, key, value, mask, bias)
+    return attention(joined, options._replace(window_right=UNBOUNDED))
+
+
+def without_padded_keys(inputs: Inputs) -> Inputs:
+    """Zeros in the keys that no head or query sees: torch would spread a NaN from them."""
+    key, value = inputs.key, inputs.value
+    for term in (inputs.mask, inputs.bias):
+        if term is not None and term.shape[1:3] == (1, 1):
+            is_seen = (term if term.dtype == torch.bool else term != -math.inf).mT
+            key, value = key.where(is_seen, 0), value.where(is_seen, 0)
+    return inputs._replace(key=key, value=value)

@@ -13,6 +13,8 @@ from fastformer.backends import activations
 from fastformer.bench.op_workload import Dropout, Operands, OpWorkload
 
 _ORACLE_ELEMENTS = 2**26
+# Among more, some sum is so near zero that the order of its fp32 additions decides its sign.
+_MOST_FREE_SUMS = 2**16
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ class FeedForward(_RowWise):
         w1 = self.normal(device, self.hidden, self.width, deviation=self.width**-0.5)
         w2 = self.normal(device, self.width, self.hidden, deviation=self.hidden**-0.5)
         b1, b2 = self.normal(device, self.hidden), self.normal(device, self.width)
-        if self.activation == "relu":
-            # Rounding across ReLU's kink would change a gradient by far more than any tolerance.
+        if self.activation == "relu" and self.tokens * self.hidden > _MOST_FREE_SUMS:
+            # Crossing ReLU's kink changes a gradient by far more than any tolerance.
             # On this grid the first product is exact, and the bias keeps it half a step from zero.
             x, w1 = (x * 8).round() / 8, (w1 * 256).round() / 256
             b1 = torch.full_like(b1, 0.5 / (8 * 256)).copysign(b1)

@@ -13,6 +13,7 @@ from fastformer.blocks.layout import Cross, Layout
 from fastformer.nn.swapping import adopt
 from fastformer.ops.arguments import check_shape, check_tensors
 from fastformer.ops.checking import watcher
+from fastformer.ops.errors import BadModuleType, BadModuleValue
 from fastformer.ops.linear import linear
 
 
@@ -81,7 +82,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             if padding is not None:
                 check_mask("key_padding_mask", padding)
                 shape = keys[:2] if key.dim() == 3 else (keys.length,)
-                check_shape("key_padding_mask", padding, shape, "an entry for each key")
+                check_shape(
+                    "key_padding_mask", padding, shape, "an entry for each key", BadModuleValue
+                )
                 keys = keys.restricted(allowing(padding.reshape(keys.batch, 1, 1, keys.length)))
 
         added = (self.bias_k is not None) + self.add_zero_attn
@@ -113,15 +116,21 @@ class MultiheadAttention(nn.MultiheadAttention):
         inputs = {"query": query, "key": key, "value": value}
         check_tensors(inputs, {})
         if query.dim() not in (2, 3):
-            raise ValueError(f"query must have 2 or 3 axes, not shape {list(query.shape)}")
+            raise BadModuleValue(f"query must have 2 or 3 axes, not shape {list(query.shape)}")
         widths = self.embed_dim, self.kdim, self.vdim
         for (name, tensor), width in zip(inputs.items(), widths, strict=True):
             if tensor.dim() != query.dim() or tensor.shape[-1] != width:
-                raise ValueError(
+                raise BadModuleValue(
                     f"{name} must have {query.dim()} axes, the last of size {width}, "
                     f"not shape {list(tensor.shape)}"
                 )
-        check_shape("value", value, (*key.shape[:-1], self.vdim), "a row for each row of key")
+        check_shape(
+            "value",
+            value,
+            (*key.shape[:-1], self.vdim),
+            "a row for each row of key",
+            BadModuleValue,
+        )
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Inputs that are the same tensor share one product."""
@@ -150,10 +159,12 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> Tensor:
         check_mask("attn_mask", attn_mask)
         if attn_mask.dim() != 3:
-            check_shape("attn_mask", attn_mask, (query_length, key_length), "queries, keys")
+            check_shape(
+                "attn_mask", attn_mask, (query_length, key_length), "queries, keys", BadModuleValue
+            )
             return attn_mask
         shape = (batch * self.num_heads, query_length, key_length)
-        check_shape("attn_mask", attn_mask, shape, "batch × heads, queries, keys")
+        check_shape("attn_mask", attn_mask, shape, "batch × heads, queries, keys", BadModuleValue)
         return attn_mask.view(batch, self.num_heads, query_length, key_length)
 
     def _add_key(self, rows: Tensor, learned: Tensor | None, layout: Layout) -> Tensor:
@@ -166,7 +177,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 def check_mask(name: str, mask: Tensor) -> None:
     check_tensors({name: mask}, {})
     if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"{name} must be boolean or floating-point, not {mask.dtype}")
+        raise BadModuleType(f"{name} must be boolean or floating-point, not {mask.dtype}")
 
 
 def allowing(mask: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from fastformer.nn.layers import (
 from fastformer.nn.restoring import restore_for_scripting
 from fastformer.nn.swapping import adopt
 from fastformer.ops.arguments import check_shape, check_tensors
+from fastformer.ops.errors import BadModuleValue
 from fastformer.ops.exporting import is_exporting
 
 # The mildest additive value in use for "masked". Its weight underflows to zero even in float64.
@@ -102,7 +103,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         x, queries = packer.pack("tgt", tgt, tgt_key_padding_mask)
         memory, keys = packer.pack("memory", memory, memory_key_padding_mask)
         if keys.batch != queries.batch:
-            raise ValueError(f"memory has batch size {keys.batch}, but tgt has {queries.batch}")
+            raise BadModuleValue(f"memory has batch size {keys.batch}, but tgt has {queries.batch}")
         for layer in self.layers:
             x = layer(
                 x,
@@ -138,14 +139,14 @@ class _Packer(NamedTuple):
         mask_name = f"{name}_key_padding_mask"
         check_tensors({name: x}, {mask_name: padding})
         if x.dim() not in (2, 3):
-            raise ValueError(f"{name} must have 2 or 3 axes, not shape {list(x.shape)}")
+            raise BadModuleValue(f"{name} must have 2 or 3 axes, not shape {list(x.shape)}")
         padded = self._by_batch(x)
         slots = padded.shape[:2]
         if padding is None:
             return padded.flatten(0, 1), Layout.full(slots[0], slots[1], x.device)
         check_mask(mask_name, padding)
         shape = slots if x.dim() == 3 else slots[1:]
-        check_shape(mask_name, padding, shape, f"an entry for each token of {name}")
+        check_shape(mask_name, padding, shape, f"an entry for each token of {name}", BadModuleValue)
         padding = padding.reshape(slots)
         real = ~padding if padding.dtype == torch.bool else ~(padding <= _MASKED)
         layout = Layout.packed(real)

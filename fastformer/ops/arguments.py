@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastformer.ops.errors import BadType, BadValue
+from fastformer.ops.subclasses import is_causal_bias
+
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -22,17 +25,20 @@ def check_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
         if tensor is None and name in optional:
             continue
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            raise BadType(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+            raise BadType(f"{name} must be a dense tensor, not a sparse or nested one")
+        if is_causal_bias(type(tensor)):
+            raise BadType(
+                f"{name} is a CausalBias, which holds no values; only "
+                "scaled_dot_product_attention takes one, so ask for causality by its flag"
+            )
         if not torch.compiler.is_compiling():
             check_storage(name, tensor)
         if device is None:
             first_name, device = name, tensor.device
         elif tensor.device != device:
-            raise ValueError(
-                f"{name} is on device {tensor.device}, but {first_name} is on {device}"
-            )
+            raise BadValue(f"{name} is on device {tensor.device}, but {first_name} is on {device}")
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
@@ -41,19 +47,26 @@ def check_storage(name: str, tensor: Tensor) -> None:
         return
     if torch._C._is_tracing() or not tensor.numel() or tensor._is_zerotensor():
         return
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-    needed, held = (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    needed, held = bytes_reached(tensor), tensor.untyped_storage().nbytes()
     if held < needed:
         raise RuntimeError(
             f"{name} has no memory for its elements: it needs {needed} bytes, and has {held}"
         )
 
 
+def bytes_reached(tensor: Tensor) -> int:
+    """From the start of its storage to its last element."""
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum([(size - 1) * stride for size, stride in steps])
+    return (tensor.storage_offset() + span) * tensor.itemsize
+
+
 def check_floating(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in _FLOATS:
-            raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, not {tensor.dtype}")
+            raise BadType(f"{name} must be fp32, bf16, fp16 or fp64, not {tensor.dtype}")
 
 
 def product_dtype(first_name: str, first: Tensor, **others: Tensor | None) -> torch.dtype:
@@ -68,15 +81,19 @@ def product_dtype(first_name: str, first: Tensor, **others: Tensor | None) -> to
         check_floating(**{first_name: first})
     for name, tensor in others.items():
         if tensor is not None and dtype_of(tensor) != dtype:
-            raise TypeError(f"{name} has dtype {dtype_of(tensor)}, but {first_name} has {dtype}")
+            raise BadType(f"{name} has dtype {dtype_of(tensor)}, but {first_name} has {dtype}")
     return dtype
 
 
-def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], reason: str) -> None:
+def check_shape(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    reason: str,
+    error: type[Exception] = BadValue,
+) -> None:
     if tensor is not None and tensor.shape != shape:
-        raise ValueError(
-            f"{name} must have shape {list(shape)} ({reason}), not {list(tensor.shape)}"
-        )
+        raise error(f"{name} must have shape {list(shape)} ({reason}), not {list(tensor.shape)}")
 
 
 def finite_number(name: str, value: Any) -> float:
@@ -85,18 +102,18 @@ def finite_number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
         value = value.item()
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        raise BadType(f"{name} must be a number, not {type(value).__name__}")
     number: Any = value
     number = float(number)
     if not -_FP32_MAX <= number <= _FP32_MAX:  # kernels take it in fp32
-        raise ValueError(f"{name} must be finite in fp32, not {value}")
+        raise BadValue(f"{name} must be finite in fp32, not {value}")
     return number
 
 
 def probability(name: str, value: Any) -> float:
     number = finite_number(name, value)
     if not 0 <= number <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+        raise BadValue(f"{name} must be between 0 and 1, not {value}")
     return number
 
 
@@ -106,7 +123,7 @@ def soft_cap(value: Any) -> float:
         return 0.0
     number = finite_number("softcap", value)
     if number < _FP32_TINY:
-        raise ValueError(f"softcap must be None or positive in fp32, not {number}")
+        raise BadValue(f"softcap must be None or positive in fp32, not {number}")
     return number
 
 
@@ -115,7 +132,7 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
     if isinstance(value, str) or (isinstance(value, Tensor) and value.dim()):
-        raise TypeError(f"{name} must be True or False, not a {type(value).__name__}")
+        raise BadType(f"{name} must be True or False, not a {type(value).__name__}")
     return bool(value)
 
 
@@ -123,17 +140,17 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, Tensor) and value.dim() == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        raise BadType(f"{name} must be an integer, not {type(value).__name__}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
     if not -(2**63) <= number < 2**63:
-        raise ValueError(f"{name} must fit in 64 bits, and is {value}")
+        raise BadValue(f"{name} must fit in 64 bits, and is {value}")
     return number
 
 
 def count(name: str, value: Any) -> int:
     number = integer(name, value)
     if number < 0:
-        raise ValueError(f"{name} must not be negative, and is {value}")
+        raise BadValue(f"{name} must not be negative, and is {value}")
     return number
 
 

@@ -5,15 +5,20 @@ from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options
-from fastformer.ops import arguments
+from fastformer.backends import choice
+from fastformer.backends.interface import Kind
+from fastformer.backends.reference.attention import OP, UNBOUNDED, Inputs, Options
+from fastformer.ops import arguments, subclasses
 from fastformer.ops.attention_operator import prepare
 from fastformer.ops.checking import checked
+from fastformer.ops.errors import BadType, BadValue, MissingAxis
 
 Window = tuple[int | None, int | None]
 
+_DROP_IN = "scaled_dot_product_attention"
 _WIDEST_WINDOW = 2**30  # kernels add a position to a window's side in 32 bits
 
 
@@ -31,6 +36,7 @@ def scaled_dot_product_attention(
     """A drop-in for torch's function of this name.
 
     It has the same ranks, broadcasting and mask conventions, and aligns `is_causal` top-left.
+    Nested tensors, and subclasses other than torch's causal biases, go to torch's function.
     """
     tensors = query, key, value, attn_mask
     return checked(_check_drop_in, tensors, (dropout_p, is_causal, scale, enable_gqa))(*tensors)
@@ -47,12 +53,26 @@ def _check_drop_in(
     scale: float | None,
     enable_gqa: bool,
 ) -> Callable[..., Tensor]:
+    top_left, is_symbolic = True, subclasses.is_causal_bias(type(attn_mask))
+    given = (query, key, value) if is_symbolic else (query, key, value, attn_mask)
+    is_nested = any(isinstance(t, Tensor) and t.is_nested for t in given)
+    if (
+        reason := "no kernel takes nested tensors"
+        if is_nested
+        else subclasses.why_no_kernel(*given)
+    ):
+        return _leave_to_torch(reason, given, dropout_p, is_causal, scale, enable_gqa)
+    symbol, attn_mask = attn_mask, None if is_symbolic else attn_mask
+
     dtype = _check_inputs(query, key, value, {"attn_mask": attn_mask})
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < (3 if enable_gqa else 2):
             layout = "[..., heads, length, size]" if enable_gqa else "[..., length, size]"
-            raise ValueError(f"{name} must be {layout}, not {list(tensor.shape)}")
+            error = MissingAxis if enable_gqa else BadValue
+            raise error(f"{name} must be {layout}, not {list(tensor.shape)}")
     _check_sizes(query, key, value, length_axis=-2)
+    if is_symbolic:
+        top_left = _is_top_left(symbol, is_causal, query.shape[-2], key.shape[-2])
     rank = max(query.dim(), key.dim(), value.dim())
     is_usual = rank == 4 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
     heads = query, key, value
@@ -64,8 +84,8 @@ def _check_drop_in(
         if attn_mask.dtype != torch.bool:
             _check_bias("attn_mask", attn_mask, dtype)
     options = Options(
-        window_right=0 if arguments.flag("is_causal", is_causal) else UNBOUNDED,
-        top_left=True,
+        window_right=0 if arguments.flag("is_causal", is_causal) or is_symbolic else UNBOUNDED,
+        top_left=top_left,
         scale=_scale(scale, query.shape[-1]),
         dropout_p=arguments.probability("dropout_p", dropout_p),
     )
@@ -74,19 +94,50 @@ def _check_drop_in(
         if not is_usual:
             query, key, value = _broadcast_batches(query, key, value, max(rank, 4), enable_gqa)
             query, key, value = (t.flatten(0, -4) for t in (query, key, value))
-        if mask is None:
+        if mask is None or is_symbolic:
             return Inputs(query, key, value)
         mask = _merge_batches(_with_rank(mask, max(rank, 4)), leading[:-1])
         if mask.dtype == torch.bool:
             return Inputs(query, key, value, mask)
         return Inputs(query, key, value, None, mask)
 
-    caller, example = "scaled_dot_product_attention", (query, key, value, attn_mask)
-    attend = _prepare(eager, caller, dtype, arrange, example, options)
+    attend = _prepare(eager, _DROP_IN, dtype, arrange, (query, key, value, attn_mask), options)
     if rank == 4:
         return attend
     shape = (*leading, query.shape[-2], value.shape[-1])[-rank:]
     return lambda *tensors: attend(*tensors).reshape(shape)
+
+
+def _leave_to_torch(
+    reason: str,
+    given: tuple[Any, ...],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Callable[..., Tensor]:
+    first = next(t for t in given if isinstance(t, Tensor))
+    choice.select(Kind(OP, first.device, first.dtype), reason)  # a named back end raises
+
+    def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        choice.trace_fallback(_DROP_IN, choice.Choice("sdpa", reason))
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    return run
+
+
+def _is_top_left(causal_bias: Any, is_causal: bool, queries: int, keys: int) -> bool:
+    """As in torch, only a lower-right bias that is not square has to have the scores' shape."""
+    if is_causal:
+        raise BadValue("attn_mask is a CausalBias, so is_causal must be False")
+    rows, columns = causal_bias.seq_len_q, causal_bias.seq_len_kv
+    if rows == columns or causal_bias.variant.name == "UPPER_LEFT":
+        return True
+    if columns != keys or rows != queries:
+        raise BadValue(f"attn_mask is for [{rows}, {columns}] scores, not [{queries}, {keys}]")
+    return False
 
 
 @overload
@@ -181,12 +232,12 @@ def _check_dense(
     dtype = _check_inputs(query, key, value, optional)
     _check_heads(query, key, value, ("batch", "heads", "length", "size"))
     if key.shape[0] != query.shape[0]:
-        raise ValueError(f"key has batch size {key.shape[0]}, but query has {query.shape[0]}")
+        raise BadValue(f"key has batch size {key.shape[0]}, but query has {query.shape[0]}")
 
     scores = (*query.shape[:-1], key.shape[2])
     if mask is not None:
         if mask.dtype != torch.bool:
-            raise TypeError(f"mask must be boolean, not {mask.dtype}; pass additive masks as bias")
+            raise BadType(f"mask must be boolean, not {mask.dtype}; pass additive masks as bias")
         _check_broadcasts("mask", mask, scores)
     if bias is not None:
         _check_broadcasts("bias", bias, scores)
@@ -263,9 +314,9 @@ def _check_packed(
     _check_heads(query, key, value, ("tokens", "heads", "size"))
     for name, tensor in offsets.items():
         if tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+            raise BadType(f"{name} must be int32 or int64, not {tensor.dtype}")
         if tensor.dim() != 1 or tensor.shape[0] == 0:
-            raise ValueError(f"{name} must have shape [sequences + 1], not {list(tensor.shape)}")
+            raise BadValue(f"{name} must have shape [sequences + 1], not {list(tensor.shape)}")
     arguments.check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "as cu_seqlens_q")
     longest_q = 0 if max_seqlen_q is None else arguments.count("max_seqlen_q", max_seqlen_q)
     longest_k = 0 if max_seqlen_k is None else arguments.count("max_seqlen_k", max_seqlen_k)
@@ -321,9 +372,9 @@ def _check_inputs(
 
 def _check_sizes(query: Tensor, key: Tensor, value: Tensor, length_axis: int) -> None:
     if key.shape[-1] != query.shape[-1]:
-        raise ValueError(f"key has head size {key.shape[-1]}, but query has {query.shape[-1]}")
+        raise BadValue(f"key has head size {key.shape[-1]}, but query has {query.shape[-1]}")
     if value.shape[length_axis] != key.shape[length_axis]:
-        raise ValueError(
+        raise BadValue(
             f"value has length {value.shape[length_axis]}, but key has {key.shape[length_axis]}"
         )
 
@@ -331,10 +382,10 @@ def _check_sizes(query: Tensor, key: Tensor, value: Tensor, length_axis: int) ->
 def _check_heads(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ...]) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() != len(axes):
-            raise ValueError(f"{name} must be [{', '.join(axes)}], not {list(tensor.shape)}")
+            raise BadValue(f"{name} must be [{', '.join(axes)}], not {list(tensor.shape)}")
     _check_sizes(query, key, value, length_axis=2 if len(axes) == 4 else 0)
     if value.shape[:2] != key.shape[:2]:
-        raise ValueError(
+        raise BadValue(
             f"value has shape {list(value.shape)} and key {list(key.shape)}; "
             "only their last sizes may differ"
         )
@@ -343,7 +394,7 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ...
 
 def _check_groups(name: str, heads: int, query_heads: int) -> None:
     if heads != query_heads and (heads == 0 or query_heads % heads):
-        raise ValueError(f"{name} has {heads} heads, which do not divide query's {query_heads}")
+        raise BadValue(f"{name} has {heads} heads, which do not divide query's {query_heads}")
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -369,7 +420,7 @@ def _broadcast_batches(
     for axis in range(rank - (3 if enable_gqa else 2)):
         sizes = [t.shape[axis] for t in (query, key, value) if t.shape[axis] != 1] or [1]
         if any(size != sizes[0] for size in sizes):
-            raise ValueError(
+            raise BadValue(
                 f"query {list(shapes[0])}, key {list(shapes[1])} and value {list(shapes[2])} do "
                 "not broadcast in their leading sizes; grouped heads need enable_gqa=True"
             )
@@ -396,7 +447,7 @@ def _merge_batches(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
 def _check_broadcasts(name: str, tensor: Tensor, scores: tuple[int, ...]) -> None:
     sizes = zip(reversed(tensor.shape), reversed(scores), strict=False)
     if tensor.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(
+        raise BadValue(
             f"{name} of shape {list(tensor.shape)} does not broadcast to the scores, {list(scores)}"
         )
 
@@ -404,7 +455,7 @@ def _check_broadcasts(name: str, tensor: Tensor, scores: tuple[int, ...]) -> Non
 def _check_bias(name: str, bias: Tensor, dtype: torch.dtype) -> None:
     is_cast = bias.is_floating_point() and arguments.autocast_dtype(bias.device) is not None
     if not is_cast and bias.dtype not in (dtype, torch.float32):
-        raise TypeError(f"{name} has dtype {bias.dtype}; to be added it must be {dtype} or fp32")
+        raise BadType(f"{name} has dtype {bias.dtype}; to be added it must be {dtype} or fp32")
 
 
 def _scale(scale: float | None, head_size: int) -> float:
@@ -424,14 +475,14 @@ def _sides(window: Window | None) -> Window:
     if window is None:
         return None, None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right), not {window!r}")
+        raise BadType(f"window must be a pair (left, right), not {window!r}")
     return window
 
 
 def _check_slopes(slopes: Tensor | None, query: Tensor) -> None:
     if slopes is not None:
         if slopes.dtype not in (torch.float32, torch.promote_types(query.dtype, torch.float32)):
-            raise TypeError(f"alibi_slopes must be fp32, not {slopes.dtype}")
+            raise BadType(f"alibi_slopes must be fp32, not {slopes.dtype}")
         arguments.check_shape("alibi_slopes", slopes, query.shape[1:2], "one per query head")
 
 
@@ -440,7 +491,7 @@ def _check_table(table: Tensor | None, query: Tensor, dtype: torch.dtype) -> Non
         return
     _check_bias("relative_bias", table, dtype)
     if table.dim() != 2 or table.shape[0] != query.shape[1] or table.shape[1] % 2 == 0:
-        raise ValueError(
+        raise BadValue(
             f"relative_bias must have shape [{query.shape[1]}, 2R + 1] (for each query head, the "
             f"distances −R to R), not {list(table.shape)}"
         )

@@ -20,8 +20,10 @@ from fastformer.backends.reference.attention import (
     packed_formula_for_export,
 )
 from fastformer.ops.arguments import contiguous, draw_seed
+from fastformer.ops.checking import watcher
 from fastformer.ops.exporting import is_exporting
 from fastformer.ops.operator import Operator, Outputs, mark_constant
+from fastformer.ops.subclasses import why_no_kernel
 
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, "
@@ -36,6 +38,8 @@ _FIELDS = _INPUTS + len(Options._fields)
 # leaves it out when it is None.
 _PLAN, _RELATIVE = _FIELDS + 2, _FIELDS + 3
 _NO_SLOPE_GRADIENT = "no kernel gives a gradient for alibi_slopes"
+# Up to here the formula serves what no kernel covers, since it has every derivative.
+_MOST_FORMULA_SCORES = 2**16
 
 
 def prepare(
@@ -49,7 +53,7 @@ def prepare(
     """What runs every call whose inputs are like the example's, once they are cast to `dtype`."""
     learned_bias = _needs_grad(example.bias)
     request = Request.of(example, options, learned_bias)._replace(dtype=dtype)
-    uncovered = None
+    uncovered = subclass = why_no_kernel(*example)
     if return_weights:
         uncovered = "no kernel builds the matrix for return_weights"
     elif _needs_grad(example.alibi_slopes):
@@ -59,16 +63,26 @@ def prepare(
     torch_can_run = sdpa.can_express(request, is_square, example.bias)
     torch_can_run = torch_can_run and not (exporting and request.heads != request.key_heads)
     chosen = choice.select(request.kind(), uncovered, torch_can_run)
+    is_too_large = False
+    if chosen.backend == "reference" and choice.named_backend() == "auto" and not return_weights:
+        # A subclass may not mix with a mask that we build.
+        is_too_large = (
+            not subclass and sdpa.can_express_with_mask(request) and _outgrows_formula(example)
+        )
+        if is_too_large or (subclass and torch_can_run):
+            chosen = chosen._replace(backend="sdpa")
 
     if not chosen.is_kernel():
-        plain = formula_with_weights if return_weights else formula
+        plain: Any = formula_with_weights if return_weights else formula
+        if chosen.backend == "sdpa":
+            plain = sdpa.attention if torch_can_run else sdpa.attention_with_mask
 
         def fall_back(inputs: Inputs) -> Any:
             choice.trace_fallback(caller, chosen)
             if exporting and inputs.cu_seqlens_q is not None:
                 return packed_formula_for_export(inputs, options)
             _check_all_offsets(inputs)
-            return (sdpa.attention if chosen.backend == "sdpa" else plain)(inputs, options)
+            return plain(sdpa.without_padded_keys(inputs) if is_too_large else inputs, options)
 
         return fall_back
 
@@ -84,6 +98,14 @@ def prepare(
         return forward(*inputs[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
 
     return run
+
+
+def _outgrows_formula(inputs: Inputs) -> bool:
+    """An export would fix the sizes that we look at, and transforms need the formula."""
+    if choice.stands_aside("auto") or watcher() in ("transform", "tangents"):
+        return False
+    batch, heads, queries, _ = inputs.query.shape
+    return bool(batch * heads * queries * inputs.key.shape[2] > _MOST_FORMULA_SCORES)
 
 
 def _needs_grad(tensor: Tensor | None) -> bool:

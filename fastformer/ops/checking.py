@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from fastformer.backends import choice, plans
-from fastformer.ops.arguments import autocast_dtype
+from fastformer.ops.arguments import autocast_dtype, bytes_reached
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
@@ -83,7 +83,7 @@ def are_plain(tensors: Iterable[Any]) -> bool:
             if kind in PLAIN_TENSORS:
                 if t.is_neg() or t._is_zerotensor():
                     return False
-                if not t.untyped_storage().nbytes() and t.numel():
+                if t.untyped_storage().nbytes() < bytes_reached(t) and t.numel():
                     return False
             elif kind not in _CONSTANTS and isinstance(t, Tensor):
                 return False

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fastformer.backends import choice
 from fastformer.backends.reference.cross_entropy import OP, Request, formula
-from fastformer.ops import arguments
+from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_dtype, as_rows, autocast
 from fastformer.ops.checking import checked
 from fastformer.ops.chunked_loss import ProjectedLoss
+from fastformer.ops.errors import BadType, BadValue
 from fastformer.ops.operator import Operator, Outputs, mark_constant
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -63,7 +64,7 @@ def _check(
     _check_projection(input, linear_weight, linear_bias, weight)
     _check_target(target, input, linear_weight, ignore_index)
     if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
+        raise BadValue(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
     label_smoothing = arguments.probability("label_smoothing", label_smoothing)
     ignored = -100 if ignore_index is None else arguments.integer("ignore_index", ignore_index)
     cap = arguments.soft_cap(softcap)
@@ -73,8 +74,9 @@ def _check(
         uncovered = "no kernel takes probability targets"
     elif linear_weight.dim() > 2:
         uncovered = "no kernel takes a linear_weight with more than two axes"
+    subclass = subclasses.why_no_kernel(input, linear_weight, linear_bias, target, weight)
     request = Request(input.device, dtype, linear_weight.shape[0], ignored, label_smoothing)
-    chosen = choice.select(request.kind(), uncovered)
+    chosen = choice.select(request.kind(), uncovered or subclass)
     half, batch = arguments.autocast_dtype(input.device), input.shape[:-1]
     differentiable = input, linear_weight, linear_bias
     # A reduced loss gets a scalar gradient, so the rest can be formed while the logits exist.
@@ -114,14 +116,14 @@ def _check_projection(
 ) -> None:
     arguments.check_floating(weight=weight)
     if input.dim() == 0:
-        raise ValueError("input must be [..., width], not a scalar")
+        raise BadValue("input must be [..., width], not a scalar")
     shape = linear_weight.shape
     if len(shape) < 2 or shape[-1] != input.shape[-1] or shape[0] == 0:
-        raise ValueError(f"linear_weight must be [classes, {input.shape[-1]}], not {list(shape)}")
+        raise BadValue(f"linear_weight must be [classes, {input.shape[-1]}], not {list(shape)}")
     arguments.check_shape("linear_bias", linear_bias, shape[:-1], "one per row of linear_weight")
     arguments.check_shape("weight", weight, shape[:1], "one per class")
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
-        raise ValueError("weight, the class weights, cannot have a gradient; detach it")
+        raise BadValue("weight, the class weights, cannot have a gradient; detach it")
 
 
 def _check_target(
@@ -132,12 +134,12 @@ def _check_target(
         shape = (*batch, *linear_weight.shape[:-1])
         arguments.check_shape("target", target, shape, "as it holds class probabilities")
         if ignore_index is not None:
-            raise ValueError("ignore_index cannot be used when target holds probabilities")
+            raise BadValue("ignore_index cannot be used when target holds probabilities")
     elif target.dtype in (torch.int64, torch.uint8):
         shape = (*batch, *linear_weight.shape[1:-1])
         arguments.check_shape("target", target, shape, "a class for each row of input")
     else:
-        raise TypeError(f"target must hold int64 classes or probabilities, not {target.dtype}")
+        raise BadType(f"target must hold int64 classes or probabilities, not {target.dtype}")
 
 
 def _request(input: Tensor, linear_weight: Tensor, *args: Any) -> Request:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastformer.backends import activations, choice
 from fastformer.backends.reference.feed_forward import OP, Plan, Request, formula
-from fastformer.ops import arguments
+from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_rows, autocast
 from fastformer.ops.checking import checked
 from fastformer.ops.linear import needs_no_cast
@@ -56,7 +56,7 @@ def _check(
     dropout_p = arguments.probability("dropout_p", dropout_p)
 
     request = Request(x.device, dtype, w1.shape[0] or 1, activation, dropout_p)
-    chosen = choice.select(request.kind())
+    chosen = choice.select(request.kind(), subclasses.why_no_kernel(x, w1, b1, w2, b2))
     half = arguments.autocast_dtype(x.device)
     if not chosen.is_kernel():
 

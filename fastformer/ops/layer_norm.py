@@ -9,7 +9,7 @@ from torch import Tensor
 from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.backends.reference.layer_norm import OP, Request, formula
-from fastformer.ops import arguments
+from fastformer.ops import arguments, subclasses
 from fastformer.ops.checking import checked
 from fastformer.ops.operator import Operator, Outputs
 
@@ -84,7 +84,8 @@ def _check(
 
     others = [t.dtype for t in optional.values() if t is not None and t.dtype not in KERNEL_DTYPES]
     request = _request(x, dropout_p, eps)
-    chosen = choice.select(request._replace(dtype=others[0] if others else x.dtype).kind())
+    kind = request._replace(dtype=others[0] if others else x.dtype).kind()
+    chosen = choice.select(kind, subclasses.why_no_kernel(x, residual, weight, bias))
     if not chosen.is_kernel():
 
         def fall_back(*tensors: Any) -> Any:

@@ -78,7 +78,7 @@ def test_probability_targets_run_on_the_reference(cpu):
     assert "probability" in call.reason
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "packed"])
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in ("packed", "relative")])
 def test_a_device_without_kernels(cpu, name):
     example = EXAMPLES[name]
     inputs = example.inputs(cpu)

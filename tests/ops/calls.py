@@ -56,17 +56,10 @@ def layer_norm_inputs(backend, *shape, **options):
 
 
 def feed_forward_inputs(backend, rows=(37,), width=24, hidden=75, outputs=20, **options):
-    """The first product is exact, and never 0, so that rounding cannot flip a ReLU."""
-
-    def on_grid(*shape, step, shift=0.0):
-        tensor = backend.randn(*shape, **options)
-        values = (tensor.detach().clamp(-2, 2) * 2).round() * step + shift
-        return values.requires_grad_(tensor.requires_grad)
-
     return (
-        on_grid(*rows, width, step=1 / 2),
-        on_grid(hidden, width, step=1 / 8),
-        on_grid(hidden, step=1 / 4, shift=1 / 32),
+        backend.randn(*rows, width, **options),
+        backend.randn(hidden, width, std=0.25, **options),
+        backend.randn(hidden, std=0.5, **options),
         backend.randn(outputs, hidden, std=0.2, **options),
         backend.randn(outputs, **options),
     )

@@ -104,3 +104,19 @@ def test_one_wide_tensor_is_saved_at_most(backend, activation):
     ):
         ff.feed_forward(*feed_forward_inputs(backend), activation=activation, dropout_p=0.1)
     assert sum(size >= 37 * 75 for size in sizes) == 1
+
+
+def test_the_bias_goes_in_before_the_product_is_rounded(backend):
+    """In bf16, 1 + 2⁻⁹ is 1, and the hidden unit would be at ReLU's kink."""
+    values = [[1, 1]], [[1, 2**-9]], [-1], [[1]]
+    x, w1, b1, w2 = (backend.tensor(each, torch.bfloat16) for each in values)
+    ff.feed_forward(x.requires_grad_(), w1, b1, w2, None).sum().backward()
+    assert x.grad.tolist() == [[1, 2**-9]]
+
+
+@pytest.mark.large
+def test_relu_with_the_initial_weights_of_linear(backend, dtype):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 64))
+    parameters = layers.to(backend.device, dtype).parameters()
+    check_feed_forward(backend.randn(128, 64, dtype=dtype), *parameters)
