@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from fastformer.nn import stacks
+from fastformer.nn.leaves import swap_leaves
 from fastformer.nn.restoring import restore_module
 from fastformer.nn.swapping import assign, fuse, logger
 
@@ -24,8 +25,8 @@ _WHAT_A_FLAG_NEEDS = {
 def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = False) -> Model:
     """Swap fused layers into `model`, in place, and return it. Parameters stay the same objects.
 
-    It fuses torch.nn's Transformer modules and the layers of Hugging Face's BERT family, and swaps
-    the attention of other Hugging Face models. The flags of the latest call hold.
+    It fuses torch.nn's Transformer modules, Hugging Face's attention and usual layers, and the
+    MLPs and dropout of any model. The flags of the latest call hold.
 
     Args:
         skip_padding: run stacks of layers on the real tokens alone, and on what a head reads.
@@ -46,7 +47,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         left_alone, set_packing = [], None
         if any(map(_is_from_transformers, modules)):
             try:
-                from fastformer.huggingface import implementation, losses, packing, swaps
+                from fastformer.huggingface import implementation, layers, losses, packing, swaps
             except ImportError as error:
                 left_alone.append(f"transformers' modules stay as they are: {error}")
             else:
@@ -54,6 +55,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
                 set_packing = packing.set_packing
                 names, left_alone = implementation.swap_attention(model, undo)
                 swapped.update(f"attention of {name}" for name in names)
+                swapped.update(layers.swap_layers(model))
 
         # The class of a whole model changes only for the flag that needs it to.
         wanted = {
@@ -62,6 +64,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
             if skip_logits or not hasattr(fused, "skip_logits")
         }
         swapped.update(type(module).__name__ for module in modules if fuse(module, wanted))
+        swapped.update(swap_leaves(model, undo))
         for module in modules:
             if stock := _TORCH_ORIGINALS.get(type(module)):
                 # torch.fx tells by this name which modules to call as they are.

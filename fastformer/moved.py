@@ -17,7 +17,15 @@ import torch
 
 # Both sides are relative to the package.
 MOVED = {
+    "huggingface.bert.Attention": "nn.chains.Chain",
+    "huggingface.bert.DistilFeedForward": "nn.chains.Chain",
+    "huggingface.bert.DistilLayer": "huggingface.layers.WholeLayer",
+    "huggingface.bert.DistilSelfAttention": "nn.chains.Chain",
     "huggingface.bert.Encoder": "huggingface.packing.encoder.Encoder",
+    "huggingface.bert.Intermediate": "nn.chains.Chain",
+    "huggingface.bert.Layer": "huggingface.layers.WholeLayer",
+    "huggingface.bert.Output": "nn.chains.Chain",
+    "huggingface.bert.SelfAttention": "nn.chains.Chain",
     "huggingface.masked_lm.BertMaskedLM": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.BertPreTraining": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.DistilBertMaskedLM": "huggingface.losses.LanguageModel",

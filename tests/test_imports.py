@@ -16,6 +16,7 @@ LAYERS = (
     ("acceleration",),
     ("models", "huggingface"),
     ("nn",),
+    ("structure",),
     ("blocks",),
     ("ops",),
     ("backends",),

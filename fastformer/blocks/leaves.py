@@ -52,10 +52,10 @@ def is_plain(module: Any, *classes: type) -> bool:
 
 def is_plain_linear(module: Any) -> bool:
     """With a weight of [outputs, inputs]."""
-    return LINEARS.get(type(module)) is False and _weight_of(module) is not None
+    return LINEARS.get(type(module)) is False and weight_of(module) is not None
 
 
-def _weight_of(projection: Any) -> Tensor | None:
+def weight_of(projection: Any) -> Tensor | None:
     """As [outputs, inputs], or None if the module has to be called."""
     transposed = LINEARS.get(type(projection))
     if transposed is None or is_intercepted(projection):
@@ -87,14 +87,14 @@ def activation_name(activation: Any) -> str | None:
 
 
 def project(x: Tensor, projection: Any) -> Tensor:
-    weight = _weight_of(projection)
+    weight = weight_of(projection)
     return projection(x) if weight is None else linear(x, weight, projection.bias)
 
 
 def project_each(x: Tensor, *projections: Any) -> list[Tensor]:
     """Under autocast, the plain projections share one cast of `x`."""
     cast = autocast(x, autocast_dtype(x.device))
-    return [project(x if _weight_of(each) is None else cast, each) for each in projections]
+    return [project(x if weight_of(each) is None else cast, each) for each in projections]
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:
@@ -137,7 +137,7 @@ def expand_and_contract(
 ) -> Tensor:
     """second(dropout(activation(first(x))))."""
     name, rate = activation_name(activation), dropout_rate(dropout)
-    w1, w2 = _weight_of(first), _weight_of(second)
+    w1, w2 = weight_of(first), weight_of(second)
     if name and rate is not None and w1 is not None and w2 is not None:
         return feed_forward(x, w1, first.bias, w2, second.bias, activation=name, dropout_p=rate)
     return project(add(activation(project(x, first)), dropout, None), second)

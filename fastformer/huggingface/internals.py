@@ -1,12 +1,14 @@
 """Every private name of transformers that this package uses. A new release can break them."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 from torch.torch_version import TorchVersion
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import output_capturing
+from transformers.utils import deprecation, output_capturing
 
 IMPLEMENTATION_PROPERTY = "_attn_implementation"
 # Where a configuration keeps its choice. The public setter also changes every sub-configuration.
@@ -42,3 +44,18 @@ def recorded_outputs() -> dict[str, Any]:
     if torch.compiler.is_compiling() and not collector.compiling:
         return {}  # set outside the graph, in a variable that dynamo cannot read
     return collector.get() or {}
+
+
+def only_passes_on(wrapper: Any, keywords: Mapping[str, Any]) -> bool:
+    """Whether it is a wrapper of transformers' that changes nothing about this call.
+
+    A layer's checkpointing is done by its outermost wrapper, before any `forward` is read.
+    """
+    if not wrapper.__globals__["__name__"].startswith("transformers."):
+        return False
+    if wrapper.__code__.co_name == "forward_with_checkpointing":
+        return True
+    if wrapper.__globals__ is not vars(deprecation) or not hasattr(wrapper, "__wrapped__"):
+        return False
+    held = inspect.getclosurevars(wrapper).nonlocals
+    return "old_name" in held and held["old_name"] not in keywords

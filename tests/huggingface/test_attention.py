@@ -222,11 +222,11 @@ class TestAccelerate:
         stock = transformers.CLIPModel(config)
         inputs = batch()[0] | {"pixel_values": torch.randn(2, 3, 12, 12)}
         counts = assert_twins(accelerated(stock), stock, lambda m: m(**inputs).logits_per_text)
-        assert counts == {"attention": 2}
+        assert counts == {"attention": 2, "add_layer_norm": 4}
 
     @pytest.mark.parametrize("kind", ["deberta-v2", "bloom"])
     def test_warns_about_a_model_that_never_calls_the_back_end(self, kind):
         model = build(kind)
-        with pytest.warns(UserWarning, match="nothing to swap"):
+        with pytest.warns(UserWarning, match="keeps its own attention"):
             ff.accelerate(model)
         assert model.config._attn_implementation == "eager"

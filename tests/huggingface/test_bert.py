@@ -275,7 +275,8 @@ class TestSubclasses:
         assert type(fused.encoder.layer[0]) is Doubled
         assert assert_twins(fused, stock, at_real_positions())["packed_attention"] == 2
 
-    def test_custom_attention_keeps_its_additive_mask(self):
+    def test_custom_attention_keeps_its_additive_mask(self, monkeypatch):
+        monkeypatch.setattr("fastformer.nn.chains.FEWEST_ELEMENTS", 0)
         stock = build("bert")
 
         class Pooling(type(stock.encoder.layer[0].attention.self)):

@@ -1,7 +1,7 @@
 """The BERT family's encoder, which packs by itself where no probe can run.
 
 That is inside a compiled graph, and in pickles of release 0.1.0, whose models have no wrapper. Its
-layers are our own, so they need no proof.
+layers are known, so they need no proof.
 """
 
 from typing import Any
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fastformer.blocks.examples import per_example_tool
 from fastformer.blocks.layout import Layout, warn_not_packed
-from fastformer.huggingface.bert import SelfAttention, WholeLayer
-from fastformer.huggingface.internals import recorded_outputs
+from fastformer.huggingface.internals import attention_implementation, recorded_outputs
 from fastformer.huggingface.masks import padding_of
 from fastformer.huggingface.packing.kept import Reads, kept_positions
+from fastformer.huggingface.support import NAME
 from fastformer.ops.exporting import is_exporting
 
 READS = "_fastformer_reads"  # the keyword under which a compiled model hands its `Reads` down
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
             return None
         layers: Any = self.layer
         if not all(_takes_packed_tokens(layer) for layer in layers):
-            warn_not_packed("a layer is a decoder's, is chunked or has its own forward")
+            warn_not_packed("a layer is a decoder's, is chunked, is eager or has its own forward")
         elif tool := per_example_tool(layers.modules()):
             warn_not_packed(tool)
         elif (found := padding_of(mask)) is None or found[1] or mask.shape[3] != x.shape[1]:
@@ -58,7 +58,13 @@ class Encoder(nn.Module):
 
 
 def _takes_packed_tokens(layer: Any) -> bool:
-    if not isinstance(layer, WholeLayer) or getattr(layer, "is_decoder", False):
+    if not _has_stock_forward(layer) or getattr(layer, "is_decoder", False):
         return False
     attention = getattr(layer.attention, "self", layer.attention)
-    return isinstance(attention, SelfAttention) and not attention.config.chunk_size_feed_forward
+    if not _has_stock_forward(attention) or attention.config.chunk_size_feed_forward:
+        return False
+    return attention_implementation(attention.config) == NAME
+
+
+def _has_stock_forward(module: Any) -> bool:
+    return type(module).forward.__module__.startswith("transformers.")

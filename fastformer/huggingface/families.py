@@ -1,0 +1,267 @@
+"""Reads a layer's dataflow as a block: its row of attribute paths. No family is known by name.
+
+    layer     = step ...
+    step      = [norm] (x + [dropout] body([norm] x))
+    body      = attention | feed_forward
+    attention = linear(merge(registered attention(heads(linear) × 3, mask)))
+
+That is BERT's layer, BART's, ViT's and GPT-2's. Another kind of body is one more function in
+`_BODIES`. Each takes the body's last node, and gives its spec and the node that it starts from.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import activations as stock_activations
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D, apply_chunking_to_forward
+
+from fastformer.backends import activations
+from fastformer.blocks import leaves
+from fastformer.blocks.spec import Attention, Block, Dropout, FeedForward, Rate, Step
+from fastformer.huggingface import heads
+from fastformer.huggingface.internals import (
+    IMPLEMENTATION_ATTRIBUTE,
+    IMPLEMENTATION_PROPERTY,
+    only_passes_on,
+)
+from fastformer.huggingface.support import NAME
+from fastformer.structure.links import link_of, number_at
+from fastformer.structure.symbolic import Node, Rules, Trace, Unknown
+
+leaves.LINEARS[Conv1D] = True
+activations.NAMES |= {
+    stock_activations.GELUActivation: "gelu",
+    stock_activations.GELUTanh: "gelu_tanh",
+    stock_activations.NewGELUActivation: "gelu_tanh",
+    stock_activations.FastGELUActivation: "gelu_tanh",
+    stock_activations.SiLUActivation: "silu",
+}
+
+Slot = int | str  # an argument's position or keyword
+
+# The keywords with which `attention_forward` computes more than a block's attention.
+_EXTRAS = {"position_bias", "softcap", "s_aux", "sinks", "indices", "block_indices"}
+_EXTRAS |= {"output_attentions"}
+
+
+class Attending(NamedTuple):
+    """How a step calls the registered attention."""
+
+    module: int
+    mask: Slot | None
+    memory: Slot | None
+    causal: bool | None  # None leaves it to the module
+    keywords: tuple[tuple[str, Slot], ...]  # the layer's arguments that it hands on
+
+
+class Row(NamedTuple):
+    """Modules are known by the trace's indices."""
+
+    block: Block
+    tokens: Slot
+    own: Attending
+    cross: Attending | None
+    bypassed: tuple[int, ...]  # the modules that the block does not call: self-attention first
+    nones: int | None  # how many follow the tokens, if the layer returns a tuple
+    clamps_half: bool  # it does more to float16 tokens
+
+
+def _is_linear(module: Any) -> bool:
+    """Adapters and quantised layers have the attribute too."""
+    return type(module) in leaves.LINEARS or hasattr(module, "in_features")
+
+
+def _is_norm(module: Any) -> bool:
+    return any("Norm" in base.__name__ for base in type(module).__mro__)
+
+
+def _is_read_through(module: nn.Module) -> bool:
+    if type(module) is nn.Identity:
+        return True
+    is_part = _is_linear(module) or _is_norm(module)
+    return bool(module._modules) and not is_part
+
+
+def _in_one_chunk(function: Callable[..., Any], size: Any, axis: Any, *tensors: Any) -> Any:
+    if size > 0:
+        raise Unknown("the feed-forward net runs in chunks")
+    return function(*tensors)
+
+
+RULES = Rules(_is_read_through, only_passes_on, {apply_chunking_to_forward: _in_one_chunk})
+
+
+def row_of(trace: Trace, result: Any) -> Row:
+    """Raises `Unknown` if the layer is no block."""
+    node, *rest = result if type(result) is tuple and result else (result,)
+    reader, out = _Reader(trace), node
+    steps: list[Step] = []
+    while not (isinstance(node, Node) and node.op == "input"):
+        step, node = reader.step(node)
+        steps.insert(0, step)
+
+    own = [each for each in reader.attending if each.memory is None]
+    cross = [each for each in reader.attending if each.memory is not None]
+    _require(len(own) == 1 and len(cross) <= 1 and len(set(reader.linears)) == len(reader.linears))
+    for each in rest:  # attention weights, which are None unless someone asks for them
+        _require(each is None or (each.op == "item" and each.args[1] == 1))
+        _require(each is None or each.args[0] in reader.attention_calls)
+    for test in trace.dtypes_ruled_out:
+        _require(test.args[0].args[0] is out and test.args[1].args[0] is torch.float16)
+    return Row(
+        _shared_block(tuple(steps)),
+        node.args[0],
+        own[0],
+        cross[0] if cross else None,
+        tuple(dict.fromkeys([own[0].module, *map(trace.index, trace.entered)])),
+        len(rest) if type(result) is tuple else None,
+        bool(trace.dtypes_ruled_out),
+    )
+
+
+_shared_block = functools.cache(Block)  # plans are kept by a block's identity
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise Unknown("the layer is no block")
+
+
+class _Reader:
+    """Goes through the dataflow backwards."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.attending: list[Attending] = []
+        self.attention_calls: list[Node] = []
+        self.linears: list[str] = []
+
+    def step(self, node: Any) -> tuple[Step, Node]:
+        post, node = self.optional(node, _is_norm)
+        _require(isinstance(node, Node) and node.op == "add")
+        # The residual is the older of the two.
+        order = [*self.trace.inputs.values(), *self.trace.operations]
+        _require(all(isinstance(each, Node) and each in order for each in node.args))
+        residual, update = sorted(node.args, key=order.index)
+        dropout, update = self.dropout(update)
+        found = next(filter(None, (read(self, update) for read in _BODIES)), None)
+        if found is None:
+            raise Unknown("the layer has another kind of body")
+        body, start = found
+        pre, start = (None, start) if start is residual else self.optional(start, _is_norm)
+        _require(start is residual)
+        return Step(body, pre, post, dropout), residual
+
+    def optional(self, node: Any, fits: Callable[[Any], bool]) -> tuple[str | None, Any]:
+        """The path of the submodule that made this node, and its input; or None and the node."""
+        match node:
+            case Node("call", (Node("part", (path, module)), Node() as x), keywords):
+                if not keywords and isinstance(module, nn.Module) and fits(module):
+                    return ".".join(path), x
+        return None, node
+
+    def linear(self, node: Any) -> tuple[str, Any]:
+        path, x = self.optional(node, _is_linear)
+        if path is None:
+            raise Unknown("a projection is missing")
+        self.linears.append(path)
+        return path, x
+
+    def dropout(self, node: Any) -> tuple[Dropout, Any]:
+        match link_of(node):
+            case (Rate() as rate, x):
+                return rate, x
+        return self.optional(node, lambda module: isinstance(module, nn.Dropout))
+
+    def feed_forward(self, node: Any) -> tuple[FeedForward, Node] | None:
+        second, node = self.linear(node)
+        dropout, node = self.dropout(node)
+        activation, node = link_of(node) or (None, node)
+        if activation is None or isinstance(activation, Rate):
+            return None
+        first, node = self.linear(node)
+        return FeedForward(first, activation, second, dropout), node
+
+    def attention(self, node: Any) -> tuple[Attention, Node] | None:
+        call = heads.merged(self.optional(node, _is_linear)[1])
+        if call is None:
+            return None
+        output = self.linear(node)[0]
+        self.require_ours(call.args[0])
+        keywords = dict(call.kwargs)
+        _require(len(call.args) in (5, 6))
+        _, module, *tensors = call.args[:5]
+        mask = call.args[5] if len(call.args) == 6 else keywords.pop("attention_mask", ...)
+        _require(isinstance(module, Node) and module.op == "part")
+        _require(module.args[0] in self.trace.entered)
+
+        split = [heads.split(self.trace, tensor) for tensor in tensors]
+        query, key, value = split
+        _require(key.factor is value.factor is None and len({s.size for s in split}) == 1)
+        groups = heads.projections(self.trace, [each.projected for each in split])
+        inputs, sources = zip(*map(self.linear, groups), strict=True)
+        x, memory = sources[0], sources[-1]
+        _require(all(source is memory for source in sources[1:]))
+
+        scale = keywords.pop("scaling", None)
+        if query.factor is not None:
+            _require(type(scale) is float and scale == 1)
+            scale = query.factor
+        _require(scale is None or type(scale) is float or number_at(scale))
+        rate = keywords.pop("dropout", 0.0)
+        _require(number_at(rate) or (type(rate) in (int, float) and rate == 0))
+        causal = keywords.pop("is_causal", None)
+        _require(all(keywords.get(name) in (None, False) for name in _EXTRAS))
+
+        self.attention_calls.append(call)
+        self.attending.append(
+            Attending(
+                self.trace.index(module.args[0]),
+                None if mask is None else _slot(mask),
+                None if memory is x else _slot(memory),
+                self.trace.pin(causal) if isinstance(causal, Node) else causal,
+                _handed_on(keywords),
+            )
+        )
+        path = number_at(rate)
+        dropout = None if path is None else Rate(path, ".".join(module.args[0]))
+        scale = number_at(scale) or scale
+        return Attention(inputs, output, query.size, dropout, scale, memory is not x), x
+
+    def require_ours(self, function: Node) -> None:
+        match function:
+            case Node("call", (Node("attribute", (registry, "get_interface")), name, _)):
+                pass
+            case Node("item", (registry, name)):
+                pass
+            case _:
+                raise Unknown("attention is not the registered one")
+        _require(registry.op == "global" and registry.args[0] is ALL_ATTENTION_FUNCTIONS)
+        _require(isinstance(name, Node) and name.op == "part")
+        path = name.args[0]
+        _require(
+            path[-2:] == ("config", IMPLEMENTATION_PROPERTY) and path[:-2] in self.trace.modules
+        )
+        _require(self.trace.pin_property(name, IMPLEMENTATION_ATTRIBUTE) == NAME)
+
+
+_BODIES: tuple[Callable[[_Reader, Any], tuple[Attention | FeedForward, Node] | None], ...] = (
+    _Reader.attention,
+    _Reader.feed_forward,
+)
+
+
+def _slot(node: Any) -> Slot:
+    _require(isinstance(node, Node) and node.op == "input")
+    return node.args[0]
+
+
+def _handed_on(keywords: Mapping[str, Any]) -> tuple[tuple[str, Slot], ...]:
+    """Attention ignores the rest, which are constants and settings."""
+    nodes = {name: value for name, value in keywords.items() if value not in (None, True, False)}
+    settings = [name for name, node in nodes.items() if isinstance(node, int) or number_at(node)]
+    return tuple((name, _slot(node)) for name, node in nodes.items() if name not in settings)
