@@ -1,4 +1,4 @@
-"""Fused attention, LayerNorm, feed-forward and loss kernels for PyTorch."""
+"""Fused attention, norm, feed-forward, rotary and loss kernels for PyTorch."""
 
 import torch as _torch
 
@@ -17,7 +17,10 @@ from fastformer.backends.tracing import trace
 from fastformer.ops.attention import attention, packed_attention, scaled_dot_product_attention
 from fastformer.ops.cross_entropy import linear_cross_entropy
 from fastformer.ops.feed_forward import feed_forward
+from fastformer.ops.gated_feed_forward import gated_feed_forward
 from fastformer.ops.layer_norm import add_layer_norm
+from fastformer.ops.rms_norm import add_rms_norm
+from fastformer.ops.rotary import rotary
 
 _moved.install()
 
@@ -25,13 +28,16 @@ __version__ = _version.__version__
 __all__ = [
     "accelerate",
     "add_layer_norm",
+    "add_rms_norm",
     "attention",
     "feed_forward",
+    "gated_feed_forward",
     "linear_cross_entropy",
     "models",
     "nn",
     "packed_attention",
     "restore",
+    "rotary",
     "scaled_dot_product_attention",
     "trace",
     "use_backend",

@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "relu_squared": lambda x: torch.relu(x) ** 2,
 }
 
 
@@ -127,6 +128,29 @@ def add_layer_norm(
 def feed_forward(x, w1, b1, w2, b2, *, activation="relu", dropout_p=0.0, keep=None):
     hidden = ACTIVATIONS[activation](F.linear(x, w1, b1))
     return F.linear(dropout(hidden, dropout_p, keep), w2, b2)
+
+
+def add_rms_norm(x, residual, weight, *, dropout_p=0.0, eps=1e-6, return_sum=False, keep=None):
+    total = dropout(x, dropout_p, keep)
+    if residual is not None:
+        total = total + residual
+    weight = None if weight is None else weight.to(total.dtype)
+    out = F.rms_norm(total, total.shape[-1:], weight, eps)
+    return (out, total) if return_sum else out
+
+
+def gated_feed_forward(x, w_gate, w_up, w_down, *, activation="silu", dropout_p=0.0, keep=None):
+    hidden = ACTIVATIONS[activation](F.linear(x, w_gate)) * F.linear(x, w_up)
+    return F.linear(dropout(hidden, dropout_p, keep), w_down)
+
+
+def rotary(x, cos, sin, *, interleaved=False):
+    pairs = cos.shape[-1]
+    i = torch.arange(pairs, device=x.device)
+    first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + pairs)
+    a, b = x[..., first], x[..., second]
+    out = x.index_copy(-1, first, (a * cos - b * sin).to(x.dtype))
+    return out.index_copy(-1, second, (a * sin + b * cos).to(x.dtype))
 
 
 def linear_cross_entropy(

@@ -50,6 +50,9 @@ def _normal_distribution(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _value_and_slope(x: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if activation == "relu":
         value, slope = tl.where(x < 0, 0, x), tl.where(x <= 0, 0.0, 1.0)
+    elif activation == "relu_squared":
+        positive = tl.where(x < 0, 0, x)
+        value, slope = positive * positive, 2 * positive
     else:  # x times a gate
         if activation == "gelu":
             gate, gate_slope = _normal_distribution(x)

@@ -58,10 +58,15 @@ struct AttentionGradients {
   Tensor out, query, key, value, bias, relative_bias;
 };
 
+struct Norm {
+  bool centred;  // RMSNorm is LayerNorm with the mean taken as zero
+  float eps, weight_offset;
+};
+
 struct LayerNormProblem {
   Tensor x, residual, weight, bias;
   Dropout dropout;
-  float eps;
+  Norm norm;
   bool summed;
 };
 
@@ -73,13 +78,18 @@ struct LayerNormGradients {
   Tensor out, total, x, residual, weight, bias, x_sums;
 };
 
-enum class Activation { kRelu, kGelu, kGeluTanh, kSilu };
-constexpr const char* kActivationNames[] = {"relu", "gelu", "gelu_tanh", "silu"};
+enum class Activation { kRelu, kGelu, kGeluTanh, kSilu, kReluSquared };
+constexpr const char* kActivationNames[] = {"relu", "gelu", "gelu_tanh", "silu", "relu_squared"};
 
 struct ActivationProblem {
   Tensor projected;
   Activation activation;
   Dropout dropout;
+};
+
+struct RotaryProblem {
+  Tensor x, cos, sin;
+  bool interleaved, inverse;
 };
 
 struct CrossEntropyProblem {
@@ -104,6 +114,10 @@ struct Kernels {
   void (*activation_forward)(const ActivationProblem&, const Tensor& hidden, int);
   void (*activation_backward)(const ActivationProblem&, const Tensor& grad, const Tensor& hidden,
                               const Tensor& grad_bias, int);
+  void (*gate_forward)(const ActivationProblem&, const Tensor& hidden, int);
+  void (*gate_backward)(const ActivationProblem&, const Tensor& grad_hidden,
+                        const Tensor& grad_projected, const Tensor& hidden, int);
+  void (*rotary)(const RotaryProblem&, const Tensor& out, int);
   void (*cross_entropy)(const CrossEntropyProblem&, const Tensor& losses, const Tensor& row_scale,
                         int);
   void (*column_sums)(const Tensor& matrix, const Tensor& sums, int);

@@ -103,10 +103,13 @@ PYBIND11_MODULE(_cpu, module) {
       .def("backward", &AttentionPlan::backward, "inputs"_a, "out"_a, "remainder"_a, "stats"_a,
            "grad_out"_a, "grad_query"_a, "grad_key"_a, "grad_value"_a, "grad_bias"_a,
            "grad_relative_bias"_a = py::none());
-  bind_plan<LayerNormPlan, Index, float, Rate>(module, "LayerNormPlan")
+  bind_plan<LayerNormPlan, Index, Rate, bool, float, float>(module, "LayerNormPlan")
       .def("backward", &LayerNormPlan::backward);
   bind_plan<ActivationPlan, Index, std::string, Rate>(module, "ActivationPlan")
       .def("backward", &ActivationPlan::backward);
+  bind_plan<GatePlan, Index, std::string, Rate>(module, "GatePlan")
+      .def("backward", &GatePlan::backward);
+  bind_plan<RotaryPlan, bool>(module, "RotaryPlan");
   bind_plan<CrossEntropyPlan, Index, Index, float>(module, "CrossEntropyPlan");
   py::class_<Launch>(module, "Launch", py::module_local())
       .def("run", [](const Launch& launch, const py::list& addresses) { launch.run(addresses); });

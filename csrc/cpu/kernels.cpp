@@ -35,6 +35,7 @@ double spin_multiply_adds(DType dtype, Index rounds, int threads) {
 
 extern const Kernels kKernels = {attention_forward,   attention_backward, layer_norm_forward,
                                  layer_norm_backward, activation_forward, activation_backward,
+                                 gate_forward,        gate_backward,      rotary,
                                  cross_entropy,       column_sums,        matmul,
                                  spin_multiply_adds};
 

@@ -20,6 +20,10 @@ void layer_norm_backward(const LayerNormProblem&, const Tensor& stats, const Lay
 void activation_forward(const ActivationProblem&, const Tensor& hidden, int threads);
 void activation_backward(const ActivationProblem&, const Tensor& grad, const Tensor& hidden,
                          const Tensor& grad_bias, int threads);
+void gate_forward(const ActivationProblem&, const Tensor& hidden, int threads);
+void gate_backward(const ActivationProblem&, const Tensor& grad_hidden,
+                   const Tensor& grad_projected, const Tensor& hidden, int threads);
+void rotary(const RotaryProblem&, const Tensor& out, int threads);
 void cross_entropy(const CrossEntropyProblem&, const Tensor& losses, const Tensor& row_scale,
                    int threads);
 void column_sums(const Tensor& matrix, const Tensor& sums, int threads);

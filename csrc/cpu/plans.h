@@ -91,14 +91,17 @@ struct Rows {
 struct LayerNormPlan {
   const Kernels& kernels;
   Index width;
-  float eps;
   Rate rate;
+  bool centred;
+  float eps, weight_offset;
+
+  Norm norm() const { return {centred, eps, weight_offset}; }
 
   void forward(Object x, Object residual, Object weight, Object bias, Object seed, Object out,
                Object total, Object stats, Object copy) const {
     const auto kernel = [*this](int threads, In x, In residual, In weight, In bias, In seed, In out,
                                 In total, In stats, In copy) {
-      kernels.layer_norm_forward({x, residual, weight, bias, to_dropout(seed, rate), eps},
+      kernels.layer_norm_forward({x, residual, weight, bias, to_dropout(seed, rate), norm()},
                                  {result(out), result(total), stats, result(copy)}, threads);
     };
     const Rows rows(x, width);
@@ -113,7 +116,7 @@ struct LayerNormPlan {
                                         In stats, In grad_out, In grad_total, In grad_x,
                                         In grad_residual, const auto&... vectors) {
       kernels.layer_norm_backward(
-          {x, residual, weight, {}, to_dropout(seed, rate), eps, summed}, stats,
+          {x, residual, weight, {}, to_dropout(seed, rate), norm(), summed}, stats,
           {grad_out, grad_total, result(grad_x), result(grad_residual), vectors...}, threads);
     };
     const Rows rows(stats.is_none() ? grad_total : x, width);
@@ -148,7 +151,7 @@ class ActivationPlan {
            rows.per_column(grad_bias));
   }
 
- private:
+ protected:
   static Activation named(const std::string& name) {
     const auto found = std::find(std::begin(kActivationNames), std::end(kActivationNames), name);
     if (found == std::end(kActivationNames)) {
@@ -161,6 +164,45 @@ class ActivationPlan {
   Index width_;
   Activation activation_;
   Rate rate_;
+};
+
+class GatePlan : ActivationPlan {
+ public:
+  using ActivationPlan::ActivationPlan;
+
+  void forward(Object projected, Object seed, Object hidden) const {
+    const auto kernel = [*this](int threads, In projected, In seed, In hidden) {
+      kernels_.gate_forward({projected, activation_, to_dropout(seed, rate_)}, result(hidden),
+                            threads);
+    };
+    const Rows rows(hidden, width_);
+    submit(kernel, rows.per_row(projected, 2 * width_), to_seed(seed), rows(hidden));
+  }
+
+  void backward(Object projected, Object seed, Object grad_hidden, Object grad_projected,
+                Object hidden) const {
+    const auto kernel = [*this](int threads, In projected, In seed, In grad_hidden,
+                                In grad_projected, In hidden) {
+      kernels_.gate_backward({projected, activation_, to_dropout(seed, rate_)}, grad_hidden,
+                             result(grad_projected), result(hidden), threads);
+    };
+    const Rows rows(grad_hidden, width_);
+    submit(kernel, rows.per_row(projected, 2 * width_), to_seed(seed), rows(grad_hidden),
+           rows.per_row(grad_projected, 2 * width_), rows(hidden));
+  }
+};
+
+struct RotaryPlan {
+  const Kernels& kernels;
+  bool interleaved;
+
+  void forward(Object x, Object cos, Object sin, Object out, bool inverse) const {
+    const auto kernel = [*this, inverse](int threads, In x, In cos, In sin, In out) {
+      kernels.rotary({x, cos, sin, interleaved, inverse}, out.data == x.data ? out : result(out),
+                     threads);
+    };
+    submit(kernel, to_tensor(x), to_tensor(cos), to_tensor(sin), to_tensor(out));
+  }
 };
 
 struct CrossEntropyPlan {

@@ -8,11 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+
+def relu_squared(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "relu_squared": relu_squared,
 }
 
 # The functions, and the classes of modules, that are known to compute one of them.

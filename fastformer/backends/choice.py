@@ -1,7 +1,7 @@
 """Which back end runs a call."""
 
 import functools
-import importlib
+import importlib.util
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastformer.backends import switches, torch_cuda, tracing
+from fastformer.backends import reference, switches, torch_cuda, tracing
 from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Kind
 
 # The kernel back ends that `auto` tries on each type of device, best first. Each is a folder of
@@ -118,7 +118,7 @@ def choose(
     kind = Kind(op, device, dtype, head_size, features)
 
     if named != "auto":
-        refusal = uncovered or kernels(named).refusal(kind)
+        refusal = uncovered or _refusal(named, kind)
         if refusal:
             raise RuntimeError(f"the {named} back end cannot run this {op} call: {refusal}")
         return named, "named by use_backend"
@@ -133,12 +133,18 @@ def choose(
         # Asked first, because a refusal may cost a compilation and a first-use check.
         if torch_can_run and (deferral := backend.deferral(kind)):
             return "sdpa", deferral
-        refusal = backend.refusal(kind)
+        refusal = _refusal(name, kind)
         if not refusal:
             return name, "its kernels cover the call"
         refusals.append(f"{name}: {refusal}")
     reason = "; ".join(refusals) or f"no kernels for {device.type} devices"
     return "sdpa" if torch_can_run else "reference", reason
+
+
+def _refusal(name: str, kind: Kind) -> str | None:
+    if not importlib.util.find_spec(f"fastformer.backends.{name}.{reference.file_of(kind.op)}"):
+        return f"it has no {kind.op} kernels"
+    return kernels(name).refusal(kind)
 
 
 def stands_aside(named: str) -> bool:

@@ -27,7 +27,7 @@ def feed_forward(
 ) -> Tensor:
     """linear(dropout(activation(linear(x, w1, b1))), w2, b2).
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu". Either bias may be None.
+    `activation` is "relu", "gelu", "gelu_tanh", "silu" or "relu_squared". Either bias may be None.
     """
     tensors = x, w1, b1, w2, b2
     return checked(_check, tensors, (activation, dropout_p))(*tensors)
@@ -47,9 +47,8 @@ def _check(
     dtype = arguments.product_dtype("x", x, w1=w1, w2=w2, b1=b1, b2=b2)
     if x.dim() == 0:
         raise ValueError("x must be [..., width], not a scalar")
-    for name, weight, width in (("w1", w1, x.shape[-1:]), ("w2", w2, w1.shape[:1])):
-        if weight.shape[1:] != width:
-            raise ValueError(f"{name} must be [outputs, {width[0]}], not {list(weight.shape)}")
+    check_weight("w1", w1, x.shape[-1])
+    check_weight("w2", w2, w1.shape[0])
     arguments.check_shape("b1", b1, w1.shape[:1], "one per row of w1")
     arguments.check_shape("b2", b2, w2.shape[:1], "one per row of w2")
     check_activation(activation)
@@ -79,6 +78,11 @@ def _check(
         return forward(x, w1, b1, w2, b2, seed, activation, dropout_p, trains, plan)[0]
 
     return run
+
+
+def check_weight(name: str, weight: Tensor, inputs: int) -> None:
+    if weight.shape[1:] != (inputs,):
+        raise ValueError(f"{name} must be [outputs, {inputs}], not {list(weight.shape)}")
 
 
 def check_activation(activation: Any) -> None:

@@ -1,17 +1,14 @@
 """Dropout, residual and LayerNorm in one pass each way."""
 
-from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
-from fastformer.backends import choice
-from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.backends.reference.layer_norm import OP, Request, formula
-from fastformer.ops import arguments, subclasses
 from fastformer.ops.checking import checked
-from fastformer.ops.operator import Operator, Outputs
+from fastformer.ops.norm import Norm
+
+_check = Norm(OP, Request, formula, ("dropout_p", "eps")).check
 
 
 @overload
@@ -56,134 +53,4 @@ def add_layer_norm(
     stacks.
     """
     tensors = x, residual, weight, bias
-    return checked(_check, tensors, (dropout_p, eps, return_sum))(*tensors)
-
-
-def _check(
-    eager: bool,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    return_sum: bool,
-) -> Callable[..., Any]:
-    optional = {"residual": residual, "weight": weight, "bias": bias}
-    arguments.check_tensors({"x": x}, optional)
-    arguments.check_floating(x=x, **optional)
-    if x.dim() == 0:
-        raise ValueError("x must be [..., width], not a scalar")
-    arguments.check_shape("residual", residual, x.shape, "as x")
-    arguments.check_shape("weight", weight, x.shape[-1:], "the width of x")
-    arguments.check_shape("bias", bias, x.shape[-1:], "the width of x")
-    dropout_p = arguments.probability("dropout_p", dropout_p)
-    eps = arguments.finite_number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps must not be negative, and is {eps}")
-
-    others = [t.dtype for t in optional.values() if t is not None and t.dtype not in KERNEL_DTYPES]
-    request = _request(x, dropout_p, eps)
-    kind = request._replace(dtype=others[0] if others else x.dtype).kind()
-    chosen = choice.select(kind, subclasses.why_no_kernel(x, residual, weight, bias))
-    if not chosen.is_kernel():
-
-        def fall_back(*tensors: Any) -> Any:
-            choice.trace_fallback(OP, chosen)
-            results = formula(tensors[0], tensors[1], tensors[2], tensors[3], dropout_p, eps)
-            return results if return_sum else results[0]
-
-        return fall_back
-
-    forward, plan = FORWARD.bind(eager, chosen.backend, request, (x, residual, weight, bias))
-
-    def run(*tensors: Any) -> Any:
-        seed = arguments.draw_seed(dropout_p, request.device)
-        results = forward(*tensors, seed, dropout_p, eps, return_sum, plan)
-        return results[:2] if return_sum else results[0]
-
-    return run
-
-
-def _request(x: Tensor, dropout_p: float, eps: float) -> Request:
-    return Request(x.device, x.dtype, x.shape[-1] or 1, dropout_p, eps)
-
-
-def _allocate(x: Tensor, residual: Tensor | None, *args: Any) -> Outputs:
-    return_sum, shape = args[-2], x.shape
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    out = x.new_empty(*shape, dtype=dtype)
-    stats = x.new_empty(*shape[:-1], 2, dtype=torch.float32)
-    return out, torch.empty_like(out) if return_sum else None, stats
-
-
-def _fill(outputs: Outputs, *args: Any) -> None:
-    plan = args[-1]
-    choice.trace_kernel(OP, plan.backend.name)
-    if args[0].numel():
-        plan.forward(*arguments.contiguous(*args[:4]), args[4], *outputs, None)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
-    x, residual, weight, bias, seed = inputs[:5]
-    _, total, stats = outputs
-    ctx.mark_non_differentiable(stats)
-    ctx.options = inputs[5:]
-    ctx.dtypes = [None if t is None else t.dtype for t in (x, residual, weight, bias)]
-    # Adding the inputs again is cheaper than writing their sum, unless the caller asked for it.
-    addends = (x, residual) if total is None else (total, None)
-    ctx.save_for_backward(*addends, weight, seed, stats)
-
-
-def _backward(
-    ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: None
-) -> tuple[Tensor | None, ...]:
-    saved, options = ctx.saved_tensors, ctx.options
-    if grad_out is None:
-        grad_out = torch.zeros_like(saved[0])
-    wanted = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
-    dtypes = [dtype if needed else None for dtype, needed in wanted]
-    one_grad_for_both = not options[0] and dtypes[0] == dtypes[1]
-    if one_grad_for_both:
-        dtypes[1] = None
-    grads = BACKWARD(*saved, grad_out, grad_total, *options, *dtypes)
-    return (grads[0], grads[0], *grads[2:]) if one_grad_for_both else grads
-
-
-def _allocate_gradients(x: Tensor, *args: Any) -> Outputs:
-    shapes = (x.shape, x.shape, x.shape[-1:], x.shape[-1:])
-    pairs = zip(shapes, args[-4:], strict=True)
-    return tuple([dtype and x.new_empty(*shape, dtype=dtype) for shape, dtype in pairs])
-
-
-def _fill_gradients(grads: Outputs, *args: Any) -> None:
-    if not args[0].numel():
-        for grad in grads:
-            if grad is not None:
-                grad.zero_()
-        return
-    *inputs, grad_out, grad_total = arguments.contiguous(*args[:7])
-    summed, plan = args[9:11]
-    plan.backward(*inputs, summed, grad_out, grad_total, *grads, None)
-
-
-FORWARD = Operator(
-    OP,
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, float dropout_p, "
-    "float eps, bool return_sum, str backend) -> (Tensor, Tensor?, Tensor)",
-    lambda x, *args: _request(x, args[4], args[5]),
-    _allocate,
-    _fill,
-    _save,
-    _backward,
-)
-BACKWARD = Operator(
-    "add_layer_norm_backward",
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? seed, Tensor stats, Tensor grad_out, "
-    "Tensor? grad_total, float dropout_p, float eps, bool summed, str backend, "
-    "ScalarType? x_dtype, ScalarType? residual_dtype, ScalarType? weight_dtype, "
-    "ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-    lambda x, *args: _request(x, args[6], args[7]),
-    _allocate_gradients,
-    _fill_gradients,
-)
+    return checked(_check, tensors, (return_sum, dropout_p, eps))(*tensors)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.backends import choice
+from fastformer.backends import choice, reference
 from tests import oracle, targets
 from tests.accuracy import check, run
 from tests.ops import calls
@@ -204,3 +204,12 @@ def test_traces_nest_and_end_with_their_block(cpu):
     ff.attention(*inputs)
     assert [call.op for call in outer] == ["attention", "scaled_dot_product_attention"]
     assert inner == outer[1:]
+
+
+def test_a_back_end_without_a_file_for_an_op_refuses_it(cpu, monkeypatch):
+    monkeypatch.setattr(reference, "file_of", lambda op: "absent")
+    inputs = calls.rotary_inputs(cpu)
+    call = only_call(calls.check_rotary, *inputs)
+    assert (call.backend, call.reason) == ("reference", "cpu: it has no rotary kernels")
+    with ff.use_backend("cpu"), pytest.raises(RuntimeError, match="it has no rotary kernels"):
+        ff.rotary(*inputs)

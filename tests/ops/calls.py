@@ -65,6 +65,16 @@ def feed_forward_inputs(backend, rows=(37,), width=24, hidden=75, outputs=20, **
     )
 
 
+def gated_inputs(backend, rows=(37,), width=24, hidden=75, outputs=20, **options):
+    x, w_gate, _, w_down, _ = feed_forward_inputs(backend, rows, width, hidden, outputs, **options)
+    return x, w_gate, backend.randn(hidden, width, std=0.2, **options), w_down
+
+
+def rotary_inputs(backend, shape=(2, 3, 9, 64), angles=(9, 32), learned=False, **options):
+    x, angles = backend.randn(*shape, **options), backend.randn(*angles, std=3, grad=False)
+    return x, *(t.to(x.dtype).requires_grad_(learned) for t in (angles.cos(), angles.sin()))
+
+
 def loss_inputs(backend, rows=(19,), width=24, classes=131, **options):
     input = backend.randn(*rows, width, **options)
     linear_weight = backend.randn(classes, width, std=0.3, **options)
@@ -103,6 +113,20 @@ def feed_forward_keep(x, w1, *_, dropout_p):
     return ff.feed_forward(x, w1 * 0, ones, ones.diag(), None, dropout_p=dropout_p) != 0
 
 
+@torch.no_grad()
+def rms_norm_keep(x, *_, dropout_p):
+    torch.manual_seed(SEED)
+    ones = x.new_ones(x.shape)
+    return ff.add_rms_norm(ones, None, None, dropout_p=dropout_p, return_sum=True)[1] != 0
+
+
+@torch.no_grad()
+def gated_keep(x, w_gate, *_, dropout_p):
+    torch.manual_seed(SEED)
+    x, ones = x.new_ones(*x.shape[:-1], 1), w_gate.new_ones(len(w_gate), 1)
+    return ff.gated_feed_forward(x, ones, ones, ones[:, 0].diag(), dropout_p=dropout_p) != 0
+
+
 def _check(name, recover_keep, *args, through=lambda function: function, **options):
     """`through` wraps the op, in torch.compile for instance."""
     formula = getattr(oracle, name)
@@ -116,6 +140,9 @@ check_packed = partial(_check, "packed_attention", attention_keep)
 check_drop_in = partial(_check, "scaled_dot_product_attention", attention_keep)
 check_layer_norm = partial(_check, "add_layer_norm", layer_norm_keep)
 check_feed_forward = partial(_check, "feed_forward", feed_forward_keep)
+check_rms_norm = partial(_check, "add_rms_norm", rms_norm_keep)
+check_gated = partial(_check, "gated_feed_forward", gated_keep)
+check_rotary = partial(_check, "rotary", None)
 check_loss = partial(_check, "linear_cross_entropy", None)
 
 

@@ -39,6 +39,12 @@ def _relative_inputs(backend, length=9, **options):
     return *_packed_inputs(backend, length, **options), backend.randn(2, 7, **options)
 
 
+def _rotary_inputs(backend, length=9, **options):
+    learned = options.get("grad", True)
+    x, cos, sin = calls.rotary_inputs(backend, (2, 3, length, 40), (length, 16), learned, **options)
+    return layouts.token_major(x), cos, sin
+
+
 def _loss_inputs(backend, length=9, **options):
     input, linear_weight, target = calls.loss_inputs(backend, (length,), **options)
     target[1] = -100
@@ -96,6 +102,17 @@ EXAMPLES = {
     "pre-norm": _layer_norm(return_sum=True),
     "relu": _feed_forward("relu"),
     "gelu": _feed_forward("gelu"),
+    "rms-norm": Example(
+        "add_rms_norm",
+        lambda op, p, *inputs: op(*inputs, dropout_p=p, return_sum=True),
+        lambda backend, length=9, **kw: calls.layer_norm_inputs(backend, 2, length, 100, **kw)[:3],
+    ),
+    "gated": Example(
+        "gated_feed_forward",
+        lambda op, p, *inputs: op(*inputs, dropout_p=p),
+        lambda backend, length=9, **kw: calls.gated_inputs(backend, (2, length), **kw),
+    ),
+    "rotary": Example("rotary", lambda op, _, *inputs: op(*inputs), _rotary_inputs),
     "mean-loss": _loss("mean"),
     "row-losses": _loss("none"),
 }

@@ -15,6 +15,14 @@ def ones(*shape, dtype=torch.float32, **options):
 
 HEADS = {"query": ones(2, 4, 3, 8), "key": ones(2, 4, 5, 8), "value": ones(2, 4, 5, 8)}
 GOOD = {
+    ff.add_rms_norm: {"x": ones(3, 8), "residual": ones(3, 8), "weight": ones(8)},
+    ff.gated_feed_forward: {
+        "x": ones(3, 8),
+        "w_gate": ones(6, 8),
+        "w_up": ones(6, 8),
+        "w_down": ones(4, 6),
+    },
+    ff.rotary: {"x": ones(3, 8), "cos": ones(3, 4), "sin": ones(3, 4)},
     ff.scaled_dot_product_attention: HEADS | {"attn_mask": ones(3, 5)},
     ff.attention: HEADS
     | {"mask": ones(5, dtype=torch.bool), "bias": ones(3, 5), "alibi_slopes": ones(4)},
@@ -101,6 +109,27 @@ BAD = {
         "b2": [ones(6), ones(1)],
         "activation": ["tanh", torch.relu, None],
         "dropout_p": PROBABILITIES,
+    },
+    ff.add_rms_norm: {
+        "x": [ones()],
+        "residual": [ones(8), ones(3, 7)],
+        "weight": [ones(7), ones(1, 8)],
+        "dropout_p": PROBABILITIES,
+        "eps": [-1e-5, math.nan, None],
+    },
+    ff.gated_feed_forward: {
+        "x": [ones()],
+        "w_gate": [ones(8, 6), ones(8), ones(), ones(6, 8).half(), None],
+        "w_up": [ones(5, 8), ones(6, 7), ones(6, 8).double(), None],
+        "w_down": [ones(6, 4), ones(1, 4, 6)],
+        "activation": ["tanh", torch.relu, None],
+        "dropout_p": PROBABILITIES,
+    },
+    ff.rotary: {
+        "x": [ones(), ones(3, 7)],
+        "cos": [ones(), ones(3, 8), ones(2, 4), ones(1, 3, 4), None],
+        "sin": [ones(), ones(3, 1), ones(3, 3), ones(2, 4), None],
+        "interleaved": ["no", ones(2)],
     },
     ff.linear_cross_entropy: {
         "input": [ones()],

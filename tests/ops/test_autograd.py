@@ -74,7 +74,7 @@ def test_an_input_changed_before_backward_raises(backend, example):
 
 
 @framework
-@pytest.mark.parametrize("name", ["post-norm", "relu", "gelu", "mean-loss", "row-losses"])
+@pytest.mark.parametrize("name", ["post-norm", "relu", "gelu", "gated", "mean-loss", "row-losses"])
 def test_a_result_may_be_changed_in_place_as_torchs_may(backend, name):
     def halved(function):
         return lambda *inputs: function(*inputs).mul_(0.5)
@@ -150,7 +150,7 @@ def test_checkpointing_recomputes_the_same_mask(backend, example, reentrant):
 def test_autocast(backend, example, half):
     autocast = torch.autocast(backend.device.type, half)
     function, formula = autocast(example.function()), autocast(example.formula())
-    precision = torch.float32 if example.op == "add_layer_norm" else half
+    precision = torch.float32 if example.op.endswith(("norm", "rotary")) else half
     results = check(function, formula, *example.inputs(backend), precision=precision)
     assert all(grad.dtype == torch.float32 for grad in results.grads.values())
 

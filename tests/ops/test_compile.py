@@ -128,7 +128,8 @@ def test_autocast_inside_a_graph(backend):
 
 def test_a_graph_follows_use_backend_and_holds_the_reference_too(backend):
     # The reference of packed attention reads its offsets, which no graph can hold.
-    examples = [EXAMPLES[name] for name in ("attention", "pre-norm", "gelu", "mean-loss")]
+    names = "attention", "pre-norm", "gelu", "rms-norm", "gated", "rotary", "mean-loss"
+    examples = [EXAMPLES[name] for name in names]
     steps = [(example.function(), example.inputs(backend, grad=False)) for example in examples]
     candidate = compiled(lambda: [step(*inputs) for step, inputs in steps], backend="eager")
     on_kernels = candidate()

@@ -13,7 +13,11 @@ from tests.ops import calls
 from tests.ops.calls import cases, check_attention, qkv
 from tests.ops.examples import EXAMPLES, each_example, total
 
-DROPPING = {name: each for name, each in EXAMPLES.items() if each.op != "linear_cross_entropy"}
+DROPPING = {
+    name: each
+    for name, each in EXAMPLES.items()
+    if each.op not in ("linear_cross_entropy", "rotary")
+}
 each_dropping_example = pytest.mark.parametrize("example", DROPPING.values(), ids=list(DROPPING))
 
 

@@ -54,7 +54,7 @@ def test_a_layer_in_each_dtype(backend, dtype, activation):
 @each_activation
 def test_activation_and_slope_over_a_wide_range(backend, dtype, activation):
     """Through 1×1 weights, by stretches, so that large values do not loosen the bound for small."""
-    for reach in (1, 10, 200, 60000):
+    for reach in (1, 10, 200, 250 if activation == "relu_squared" else 60000):  # within fp16
         x = backend.tensor(torch.linspace(-reach, reach, 64), dtype)[:, None].requires_grad_()
         one = backend.tensor([[1.0]], dtype)
         check_feed_forward(x, one, None, one, None, activation=activation)

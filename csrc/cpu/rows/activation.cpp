@@ -1,4 +1,4 @@
-// The middle of a feed-forward layer: activation and dropout, in one pass each way.
+// The middle of a feed-forward layer: activation, gate and dropout, in one pass each way.
 #include "kernels.h"
 #include "rows/tasks.h"
 #include "simd/vector_math.h"
@@ -15,6 +15,9 @@ template <Activation Kind>
 FF_INLINE Activated activate(Vec x, Vec grad) {
   if constexpr (Kind == Activation::kRelu) {
     return {max(Vec{}, x), x <= 0.0f ? Vec{} : grad};
+  } else if constexpr (Kind == Activation::kReluSquared) {
+    const Vec positive = max(Vec{}, x);
+    return {positive * positive, x <= 0.0f ? Vec{} : 2.0f * x * grad};
   } else if constexpr (Kind == Activation::kGelu) {
     const Normal normal = standard_normal(x);
     return {x * normal.cdf, grad * (normal.cdf + x * normal.pdf)};
@@ -98,6 +101,44 @@ void activation_backward(const ActivationProblem& p, const Tensor& grad, const T
     });
   });
   column_sums.write(0, grad_bias);
+}
+
+void gate_forward(const ActivationProblem& p, const Tensor& hidden, int threads) {
+  const Index width = hidden.size[1];
+  with_activation(p.activation, [&](auto kind) {
+    RowTasks(hidden.size[0], width, threads).for_each_row([&] {
+      return [&, dropout = Factors(p.dropout, width)](Index row) {
+        const float* const factors = dropout.of_row(row);
+        const Row in = Matrix(p.projected).row(row), out = Matrix(hidden).row(row);
+        for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
+          const Vec gate = activate<decltype(kind)::value>(in.load(i, count), Vec{}).value;
+          out.store(i, count, gate * in.load(width + i, count) * load(factors + i));
+        });
+      };
+    });
+  });
+}
+
+void gate_backward(const ActivationProblem& p, const Tensor& grad_hidden,
+                   const Tensor& grad_projected, const Tensor& hidden, int threads) {
+  const Index width = grad_hidden.size[1];
+  with_activation(p.activation, [&](auto kind) {
+    RowTasks(grad_hidden.size[0], width, threads).for_each_row([&] {
+      return [&, dropout = Factors(p.dropout, width)](Index row) {
+        const float* const factors = dropout.of_row(row);
+        const Row in = Matrix(p.projected).row(row), out = Matrix(hidden).row(row);
+        const Row incoming = Matrix(grad_hidden).row(row), grads = Matrix(grad_projected).row(row);
+        for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
+          const Vec up = in.load(width + i, count), factor = load(factors + i);
+          const Vec grad = incoming.load(i, count) * factor;
+          const Activated gate = activate<decltype(kind)::value>(in.load(i, count), grad * up);
+          grads.store(i, count, gate.grad);
+          grads.store(width + i, count, grad * gate.value);
+          if (out) out.store(i, count, gate.value * up * factor);
+        });
+      };
+    });
+  });
 }
 
 }  // namespace ff::FF_ISA

@@ -1,4 +1,5 @@
-// Dropout, residual and LayerNorm. Memory is crossed once; further passes over a row hit the cache.
+// Dropout, residual and LayerNorm or RMSNorm. Memory is crossed once; further passes over a row hit
+// the cache.
 //
 // Deviations are taken from a first estimate of the mean and then corrected by their own mean,
 // which recovers what rounding a large mean loses.
@@ -71,10 +72,19 @@ class NextRow {
   Index size_;
 };
 
-template <bool Floats>
+class Weights : public RowBuffer {
+ public:
+  Weights(const LayerNormProblem& p, Index width) : RowBuffer(p.weight, width, 1) {
+    if (!p.weight || !p.norm.weight_offset) return;
+    for (Index i = 0; i < width; ++i) (*this)[i] += p.norm.weight_offset;
+  }
+};
+
+template <bool Floats, bool Centred>
 void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int threads) {
   const Index width = p.x.size[1];
-  const RowBuffer weights(p.weight, width, 1), biases(p.bias, width, 0);
+  const Weights weights(p, width);
+  const RowBuffer biases(p.bias, width, 0);
   const DropoutMask dropout(p.dropout);
 
   RowTasks(p.x.size[0], width, threads).for_each_row([&] {
@@ -94,25 +104,28 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
         Vec value = addends.sum(i, count);
         if (total) total.store(i, count, value), value = total.load(i, count);
         store(values + i, value);
-        sum += value;
+        sum += Centred ? value : value * value;
       });
       if (!out) return;
-      const float mean = sum_of_lanes(sum) / width;
+      const float mean = Centred ? sum_of_lanes(sum) / width : 0;
 
-      Vec deviations = {}, squares = {};
-      for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
-        next_x.prefetch(i);
-        const Vec deviation = first_lanes(load(values + i) - mean, count);
-        deviations += deviation, squares += deviation * deviation;
-      });
+      Vec deviations = {}, squares = Centred ? Vec{} : sum;
+      if constexpr (Centred) {
+        for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
+          next_x.prefetch(i);
+          const Vec deviation = first_lanes(load(values + i) - mean, count);
+          deviations += deviation, squares += deviation * deviation;
+        });
+      }
       const float correction = sum_of_lanes(deviations) / width;
       const float variance = sum_of_lanes(squares) / width - correction * correction;
-      const float inverse_std = 1 / std::sqrt(std::max(variance, 0.0f) + p.eps);
+      const float inverse_std = 1 / std::sqrt(std::max(variance, 0.0f) + p.norm.eps);
 
       for_each_vector(width, [&](Index i, int count) FF_LAMBDA {
+        if (!Centred) next_x.prefetch(i);
         next_residual.prefetch(i);
         const Vec normalised = (load(values + i) - mean - correction) * inverse_std;
-        const Vec result = normalised * load(weight + i) + load(bias + i);
+        const Vec result = normalised * load(weight + i) + (Centred ? load(bias + i) : Vec{});
         out.store(i, count, result);
         if (copy) copy.store(i, count, result);
       });
@@ -122,12 +135,12 @@ void forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int thr
   });
 }
 
-template <bool Floats>
+template <bool Floats, bool Centred>
 void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGradients& grads,
               int threads) {
   const Tensor& incoming = stats ? grads.out : grads.total;
   const Index width = incoming.size[1];
-  const RowBuffer weights(p.weight, width, 1);
+  const Weights weights(p, width);
   const DropoutMask dropout(p.dropout);
   const RowTasks tasks(incoming.size[0], width, threads);
   ColumnSums column_sums(tasks, width, grads.x_sums ? 3 : 2);
@@ -155,7 +168,8 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
       }
       const NextRow<Floats> next_x(p.x, row, scratch), next_residual(p.residual, row, scratch),
           next_grad(grads.out, row, scratch);
-      const float mean = stats.as<float>()[2 * row], inverse_std = stats.as<float>()[2 * row + 1];
+      const float mean = Centred ? stats.as<float>()[2 * row] : 0;
+      const float inverse_std = stats.as<float>()[2 * row + 1];
       float *const deviations = scratch, *const weight_sums = sums;
       float* const bias_sums = sums + column_sums.stride();
       const float* const weight = weights;
@@ -165,7 +179,8 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
         const Vec deviation = first_lanes(addends.sum(i, count) - mean, count);
         const Vec grad = grad_out.load(i, count) * load(weight + i);
         store(deviations + i, deviation);
-        deviation_sum += deviation, grad_sum += grad, product_sum += grad * deviation;
+        product_sum += grad * deviation;
+        if (Centred) deviation_sum += deviation, grad_sum += grad;
       });
       const float correction = sum_of_lanes(deviation_sum) / width;
       const float grad_mean = sum_of_lanes(grad_sum) / width;
@@ -177,7 +192,7 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
         next_x.prefetch(i), next_residual.prefetch(i), next_grad.prefetch(i);
         const Vec incoming = grad_out.load(i, count);
         store(weight_sums + i, load(weight_sums + i) + incoming * normalised);
-        store(bias_sums + i, load(bias_sums + i) + incoming);
+        if (Centred) store(bias_sums + i, load(bias_sums + i) + incoming);
         const Vec centred = incoming * load(weight + i) - grad_mean;
         write(i, count, (centred - normalised * projection) * inverse_std);
       });
@@ -192,13 +207,17 @@ void backward(const LayerNormProblem& p, const Tensor& stats, const LayerNormGra
 
 void layer_norm_forward(const LayerNormProblem& p, const LayerNormOutputs& outputs, int threads) {
   const bool floats = are_floats(p.x, p.residual, outputs.out, outputs.total);
-  (floats ? forward<true> : forward<false>)(p, outputs, threads);
+  with_constant(p.norm.centred, [&](auto centred) {
+    (floats ? forward<true, centred> : forward<false, centred>)(p, outputs, threads);
+  });
 }
 
 void layer_norm_backward(const LayerNormProblem& p, const Tensor& stats,
                          const LayerNormGradients& grads, int threads) {
   const bool floats = are_floats(p.x, p.residual, grads.out, grads.total, grads.x, grads.residual);
-  (floats ? backward<true> : backward<false>)(p, stats, grads, threads);
+  with_constant(p.norm.centred, [&](auto centred) {
+    (floats ? backward<true, centred> : backward<false, centred>)(p, stats, grads, threads);
+  });
 }
 
 }  // namespace ff::FF_ISA

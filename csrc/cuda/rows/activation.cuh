@@ -16,6 +16,13 @@ struct Relu {
   static FF_DEVICE ValueAndSlope at(float x) { return {x < 0 ? 0.0f : x, x <= 0 ? 0.0f : 1.0f}; }
 };
 
+struct ReluSquared {
+  static FF_DEVICE ValueAndSlope at(float x) {
+    const float positive = x < 0 ? 0.0f : x;
+    return {positive * positive, 2 * positive};
+  }
+};
+
 // The normal distribution's tail by formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8. It
 // takes half the instructions of erff, and yields the density that the slope needs.
 struct Gelu {

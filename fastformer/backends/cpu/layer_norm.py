@@ -6,5 +6,5 @@ from fastformer.backends.reference.layer_norm import Request
 
 class Plan(NativePlan):
     def __init__(self, backend: CpuBackend, request: Request) -> None:
-        constants = request.width, request.eps, rate(request.dropout_p)
+        constants = request.width, rate(request.dropout_p), True, request.eps, 0.0
         super().__init__(backend, request, "LayerNormPlan", *constants)

@@ -45,7 +45,7 @@ class CudaBackend(Backend):
 
 def usual_variants(architecture: int) -> list[Variant]:
     """What common models need. Any other variant is compiled when a call first asks for it."""
-    files = (op.__name__.rpartition(".")[2] for op in reference.ops().values())
+    files = map(reference.file_of, reference.ops())
     modules = (importlib.import_module(f"{__package__}.{name}") for name in files)
     return [variant for module in modules for variant in module.usual_variants(architecture)]
 

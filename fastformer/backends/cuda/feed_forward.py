@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import activations
 from fastformer.backends.cuda import rows
 from fastformer.backends.cuda.launch import ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
@@ -78,7 +77,7 @@ class Plan(contract.Plan):
 def usual_variants(architecture: int) -> Iterator[Variant]:
     for dtype in rows.usual_dtypes(architecture):
         yield rows.column_sums_variant(contract.OP, dtype)
-        for activation in activations.FUNCTIONS:
+        for activation in ("relu", "gelu", "gelu_tanh", "silu"):
             for is_backward in (False, True):
                 yield _variant(dtype, activation, 16 // dtype.itemsize, is_backward)
 

@@ -18,3 +18,8 @@ def ops() -> dict[str, ModuleType]:
     files = (file.name for file in pkgutil.iter_modules(__path__) if file.name[0] != "_")
     modules = (importlib.import_module(f"{__name__}.{name}") for name in files)
     return {module.OP: module for module in modules}
+
+
+def file_of(op: str) -> str:
+    """The name of the op's file, here and in each back end."""
+    return ops()[op].__name__.rpartition(".")[2]

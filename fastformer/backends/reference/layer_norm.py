@@ -1,6 +1,7 @@
 """LayerNorm(residual + dropout(x)) over the last axis."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,14 @@ class Plan(interface.Plan):
         raise NotImplementedError
 
 
+def add(x: Tensor, residual: Tensor | None, dropout_p: float) -> tuple[Tensor, torch.dtype]:
+    """The sum before it is rounded, and the dtype of the results."""
+    total = dropout(widen(x), dropout_p)
+    if residual is None:
+        return total, x.dtype
+    return total + residual, torch.promote_types(x.dtype, residual.dtype)
+
+
 def formula(
     x: Tensor,
     residual: Tensor | None,
@@ -88,10 +97,7 @@ def formula(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The output and the sum."""
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    total = dropout(widen(x), dropout_p)
-    if residual is not None:
-        total = total + residual
+    total, dtype = add(x, residual, dropout_p)
     weight, bias = (None if t is None else t.to(total.dtype) for t in (weight, bias))
     width = int(x.shape[-1])  # a constant, even under the tracer
     return F.layer_norm(total, (width,), weight, bias, eps).to(dtype), total.to(dtype)
@@ -100,7 +106,13 @@ def formula(
 def trial(t: Trial) -> None:
     in_block = "block" in t.kind.features
     request = Request(t.kind.device, t.kind.dtype, t.width, t.dropout_p, 1e-5, in_block)
+    try_norm(t, request, lambda x, r, w, b: formula(x, r, w, b, 0.0, request.eps)[0], has_bias=True)
+
+
+def try_norm(t: Trial, request: Any, norm: Callable[..., Tensor], has_bias: bool) -> None:
+    """`norm` gives the output for x, the residual, the weight and the bias."""
     plan: Plan = t.backend.plan(request)
+    in_block = request.in_block
     x, residual, grad_out = (t.noise(t.rows, t.width) for _ in range(3))
     weight, bias = t.noise(t.width), t.noise(t.width)
     copy = unfilled(x) if in_block else None
@@ -108,17 +120,19 @@ def trial(t: Trial) -> None:
         residual, weight, bias, grad_out = (v.float() for v in (residual, weight, bias, grad_out))
     out, revealed = unfilled(residual), unfilled(residual)
     stats = x.new_empty((t.rows, 2), dtype=torch.float32)
-    probe = torch.ones_like(x), torch.zeros_like(residual), weight, bias, t.seed
+    affine = weight, bias if has_bias else None
+    probe = torch.ones_like(x), torch.zeros_like(residual), *affine, t.seed
     plan.forward(*probe, out, revealed, stats, copy)
-    plan.forward(x, residual, weight, bias, t.seed, out, None, stats, copy)
-    dx, dr, dw, db = map(unfilled, (x, residual, weight, bias))
+    plan.forward(x, residual, *affine, t.seed, out, None, stats, copy)
+    dx, dr, dw = map(unfilled, (x, residual, weight))
+    db = unfilled(bias) if has_bias else None
     sums = unfilled(bias) if in_block else None
     plan.backward(x, residual, weight, t.seed, stats, False, grad_out, None, dx, dr, dw, db, sums)
 
     leaves = [exact(v) for v in (x, residual, weight, bias, torch.zeros_like(bias))]
     x, residual, weight, bias, shift = leaves
     dropped = (x + shift) * t.dropout_factors(revealed)
-    expected, _ = formula(dropped, residual, weight, bias, 0.0, request.eps)
+    expected = norm(dropped, residual, weight, bias)
     t.compare("the output", out, expected)
     if copy is not None:
         t.compare("the output's copy", copy, expected)

@@ -1,0 +1,69 @@
+"""Rotary positions: turns pairs of a head's features by the given angles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastformer.backends import interface
+from fastformer.backends.reference._arithmetic import widen
+from fastformer.backends.trials import Trial, exact, unfilled
+
+OP = "rotary"
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype  # of x
+    size: int  # of a head
+    pairs: int
+    interleaved: bool
+
+    def kind(self) -> interface.Kind:
+        features = ("interleaved",) * self.interleaved
+        return interface.Kind(OP, self.device, self.dtype, 0, features)
+
+
+class Plan(interface.Plan):
+    """Tensors are not empty. Their last stride is 1, and the others are free."""
+
+    request: Request
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool) -> None:
+        """`x` and `out` are [A, B, C, size]. If they are one, features past the pairs are not read.
+
+        `cos` and `sin` are [A or 1, B or 1, C or 1, pairs], in fp32 or the dtype of `x`.
+        `inverse` negates `sin`, which is the backward pass.
+        """
+        raise NotImplementedError
+
+
+def split(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """The first and the second feature of each pair."""
+    if interleaved:
+        return x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    return x[..., :pairs], x[..., pairs : 2 * pairs]
+
+
+def formula(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = int(cos.shape[-1])  # a constant, even under the tracer
+    first, second = split(widen(x), pairs, interleaved)
+    turned = first * cos - second * sin, second * cos + first * sin
+    joined = torch.stack(turned, -1 if interleaved else -2).flatten(-2).to(x.dtype)
+    return torch.cat((joined, x[..., 2 * pairs :]), -1)
+
+
+def trial(t: Trial) -> None:
+    interleaved, size, pairs = "interleaved" in t.kind.features, 96, 32
+    plan: Plan = t.backend.plan(Request(t.kind.device, t.kind.dtype, size, pairs, interleaved))
+    x = t.noise(2, t.rows, 3, size).transpose(1, 2)
+    cos, sin = t.noise(1, 1, t.rows, pairs), t.noise(1, 1, t.rows, pairs)
+    out, grad_out = unfilled(x), t.noise(*x.shape)
+    plan.forward(x, cos, sin, out, False)
+    grad = grad_out.clone()
+    plan.forward(grad, cos.float(), sin.float(), grad, True)
+
+    leaf = exact(x)
+    expected = formula(leaf, exact(cos), exact(sin), interleaved)
+    t.compare("the output", out, expected)
+    t.compare_gradients(expected, grad_out, [leaf], x=grad)
