@@ -83,10 +83,10 @@ def main() -> None:
     rows = [{"sentence": texts[0].strip(), "answer": ANSWERS[label]} for _, texts, label in table]
 
     (*ours, our_summary), (*stock, summary) = (train(args, rows, flag) for flag in (True, False))
-    gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, stock, strict=True))
+    gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(ours, stock, strict=True)]
     seconds, our_seconds = summary["train_runtime"], our_summary["train_runtime"]
     print(f"last loss: stock {stock[-1]['loss']:.4f}, accelerated {ours[-1]['loss']:.4f}")
-    print(f"largest difference in {len(ours)} losses: {gap:.1e}")
+    print(f"largest difference in {len(ours)} losses: {max(gaps):.1e} (first: {gaps[0]:.1e})")
     print(f"stock {seconds:.1f} s, accelerated {our_seconds:.1f} s: {seconds / our_seconds:.2f}×")
 
 

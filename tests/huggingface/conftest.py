@@ -12,7 +12,6 @@ __all__ = ["seeded"]
 NEWER_RELEASES = {
     r"says_why\[switch_transformers": ("5.27", "its experts have no limit, so it is packed"),
     r"says_why\[deepseek_v32": ("5.27", "it is missing, or packed around its own attention"),
-    r"(stock|an_encoder_decoder)\[bart": ("5.15", "BART runs padded, with a warning"),
     r"ddp_and_fsdp2|stocks_losses\[t5": ("5.15", "T5 has only eager attention"),
     r"another_shape\[(?!\w*bert).*trac": ("5.15", "a stock causal mask cannot be traced either"),
 }

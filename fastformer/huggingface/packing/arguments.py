@@ -166,8 +166,9 @@ def _self_mask(tokens: Tokens, mask: Tensor, arguments: Arguments) -> Layout:
 
 def _cross_mask(tokens: Tokens, mask: Tensor, arguments: Arguments) -> Cross:
     keys = describe(mask)
-    if tokens.plain and keys.mask is not None and keys.mask.shape[2] == 1:
-        keys = Layout.packed(keys.mask[:, 0, 0].expand(tokens.layout.batch, -1))
+    if keys.mask is not None and keys.mask.shape[2] == 1:
+        packed = Layout.packed(keys.mask[:, 0, 0].expand(tokens.layout.batch, -1))
+        keys = packed if tokens.plain else packed.restricted(keys.mask)
     return Cross(tokens.layout, keys)
 
 
