@@ -314,6 +314,22 @@ class TestOtherTools:
         assert gradients[0].shape[0] == 3
         assert_near(*gradients)
 
+    def test_gradients_for_each_example_through_vmap(self):
+        (inputs, real), gradients = batch(), []
+        for model in twins("llama", attention="eager"):
+
+            def loss(weight, ids, mask, model=model):
+                mask = torch.where(mask.expand(1, 1, 7, 7).tril(), 0, -1e9)
+                weights = {"layers.0.mlp.up_proj.weight": weight}
+                return torch.func.functional_call(model, weights, (ids[None], mask))[0][0, 0].sum()
+
+            each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+            with warnings.catch_warnings() if gradients else runs_padded("under vmap"):
+                gradients.append(
+                    each(model.layers[0].mlp.up_proj.weight, inputs["input_ids"], real)
+                )
+        assert_near(*gradients)
+
     @pytest.mark.filterwarnings("ignore:Full backward hook")
     def test_a_backward_hook_sees_examples_for_as_long_as_it_is_there(self):
         (fused, _), (inputs, _), shapes = twins("llama"), batch(), []
