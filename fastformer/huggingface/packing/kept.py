@@ -5,7 +5,6 @@ A padded position that is kept is a query and no key, as in the stock model, and
 
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -56,5 +55,5 @@ def count_and_test(kept: Tensor, keys: Tensor) -> tuple[int, bool]:
     """How many are kept, and whether each row's are its keys and lie side by side."""
     runs = (kept & ~F.pad(kept[:, :-1], (1, 0))).sum(1)
     plain = (runs <= 1).all() & (kept == keys).all()
-    count, plain = torch.stack((kept.sum(), plain)).tolist()  # the one synchronisation
-    return count, bool(plain)
+    both = int(2 * kept.sum() + plain)  # in one synchronisation
+    return both // 2, both % 2 == 1

@@ -61,8 +61,9 @@ def test_the_launches_and_synchronisations_of_a_step(monkeypatch):
 
     monkeypatch.setattr(emulator, "launcher", counting)
     model, inputs = ff.accelerate(bert(head, dropout=0.1), skip_padding=True), batch(head)
+    model(**inputs)  # the first call proves that packing is safe
     with ff.use_backend("cuda"), profile(activities=[ProfilerActivity.CPU]) as step:
         model(**inputs).loss.backward()
     waits = Counter(e.name for e in step.events() if e.name.removeprefix("aten::") in WAITING_OPS)
     assert launches == {"attention": 6, "add_layer_norm": 12, "feed_forward": 6}
-    assert waits == {"aten::nonzero": 1}
+    assert waits == {"aten::_local_scalar_dense": 1}
