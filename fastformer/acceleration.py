@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from fastformer.blocks import frozen
 from fastformer.nn import stacks
 from fastformer.nn.leaves import swap_leaves
 from fastformer.nn.restoring import restore_module
@@ -96,6 +97,8 @@ def restore(model: Model) -> Model:
         implementation.restore_attention(model)
     for module in model.modules():
         restore_module(module)
+    for parameter in model.parameters():
+        frozen.forget(parameter)
     return model
 
 

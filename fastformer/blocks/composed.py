@@ -7,7 +7,16 @@ from torch import Tensor, nn
 
 from fastformer.blocks import leaves
 from fastformer.blocks.layout import Layout
-from fastformer.blocks.spec import Attention, Block, Dropout, FeedForward, Rate, Weights
+from fastformer.blocks.spec import (
+    Attention,
+    Block,
+    Dropout,
+    FeedForward,
+    GatedFeedForward,
+    Rate,
+    Weights,
+)
+from fastformer.ops.rotary import rotary
 
 
 class Cache(Protocol):
@@ -16,6 +25,14 @@ class Cache(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
     def attend_to_memory(self, query: Tensor) -> Tensor: ...
+
+
+class Rotation(NamedTuple):
+    """Tables that broadcast to the tokens' axes. Of their last, the first `pairs` are read."""
+
+    cos: Tensor
+    sin: Tensor
+    pairs: int
 
 
 class Context(NamedTuple):
@@ -29,6 +46,8 @@ class Context(NamedTuple):
     weights: list[Tensor] | None = None  # gains each attention step's [B, H, Lq, Lk]
     # Stands for each attention step, projections included, where a module has to be called.
     call_attention: Callable[[Attention, Tensor], Tensor] | None = None
+    rotation: Rotation | None = None
+    relative_bias: Tensor | None = None  # of self-attention
 
 
 def run(
@@ -41,6 +60,8 @@ def run(
             update = _attend(step.body, layer, normalized, context)
         else:
             update = _feed_forward(step.body, layer, normalized)
+        if step.inner is not None:
+            update = leaves.normalize(update, find(layer, step.inner))
 
         dropout, following = _dropout(layer, step.dropout), block.norm_after(index)
         if following is not None:
@@ -77,7 +98,9 @@ def _attend(body: Attention, layer: nn.Module, x: Tensor, context: Context) -> T
     head_size = find(layer, body.head_size)
     projected = _project(body.inputs[:1] if body.cross else body.inputs, layer, x)
     if len(projected) == 1 and not body.cross:
-        projected = list(projected[0].chunk(3, -1))
+        own = leaves.input_width(find(layer, body.output))
+        shared = (projected[0].shape[-1] - own) // 2
+        projected = list(projected[0].split([own, shared, shared], -1))
     heads = [leaves.split_heads(tensor, head_size) for tensor in projected]
 
     if context.cache is not None:
@@ -86,18 +109,34 @@ def _attend(body: Attention, layer: nn.Module, x: Tensor, context: Context) -> T
         if body.cross:
             assert context.memory is not None
             heads += project_memory(body, layer, context.memory)
+        heads[:2] = _position(body, layer, heads[:2], context.rotation)
         out, weights = context.layout.attend(
             heads[0],
             heads[1],
             heads[2],
             context.memory_layout if body.cross else None,
             return_weights=context.weights is not None,
+            relative_bias=None if body.cross else context.relative_bias,
+            softcap=None if body.softcap is None else find(layer, body.softcap),
             dropout_p=_attention_rate(body, layer, context),
             scale=find(layer, body.scale) if isinstance(body.scale, str) else body.scale,
         )
         if context.weights is not None and weights is not None:
             context.weights.append(weights)
     return leaves.project(out.flatten(-2), find(layer, body.output))
+
+
+def _position(
+    body: Attention, layer: nn.Module, heads: list[Tensor], rotation: Any
+) -> list[Tensor]:
+    """The queries and the keys, normalised and rotated."""
+    if body.head_norms is not None:
+        norms = zip(heads, body.head_norms, strict=True)
+        heads = [leaves.normalize(tensor, find(layer, norm)) for tensor, norm in norms]
+    if body.rotary is not None:
+        cos, sin = (table[..., None, : rotation.pairs] for table in rotation[:2])
+        heads = [rotary(t, cos, sin, interleaved=body.rotary == "interleaved") for t in heads]
+    return heads
 
 
 def _project(paths: tuple[Any, ...], layer: nn.Module, x: Tensor) -> list[Tensor]:
@@ -113,12 +152,14 @@ def _attention_rate(body: Attention, layer: nn.Module, context: Context) -> floa
     return context.attention_dropout if dropout is None else dropout
 
 
-def _feed_forward(body: FeedForward, layer: nn.Module, x: Tensor) -> Tensor:
+def _feed_forward(body: FeedForward | GatedFeedForward, layer: nn.Module, x: Tensor) -> Tensor:
     activation = (
         find(layer, body.activation) if isinstance(body.activation, str) else body.activation
     )
-    first, second = find(layer, body.input), find(layer, body.output)
-    return leaves.expand_and_contract(x, first, activation, _dropout(layer, body.dropout), second)
+    rest = activation, _dropout(layer, body.dropout), find(layer, body.output)
+    if isinstance(body, GatedFeedForward):
+        return leaves.gate_and_contract(x, [find(layer, path) for path in body.inputs], *rest)
+    return leaves.expand_and_contract(x, find(layer, body.input), *rest)
 
 
 def _dropout(layer: nn.Module, dropout: Dropout) -> nn.Module | float | None:

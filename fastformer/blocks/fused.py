@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.backends import choice, plans, replay, tracing
-from fastformer.blocks import planning, reading
+from fastformer.blocks import frozen, planning, reading
 from fastformer.blocks.composed import Context
 from fastformer.blocks.layout import Layout
 from fastformer.blocks.products import Slot
@@ -15,6 +15,7 @@ from fastformer.blocks.spec import Block
 from fastformer.ops.arguments import autocast_dtype
 from fastformer.ops.attention_operator import check_offsets
 from fastformer.ops.checking import PLAIN_TENSORS, are_plain, describe, watcher
+from fastformer.ops.linear import needs_no_cast
 from fastformer.ops.operator import for_each_gradient, has_batched_gradients, no_derivative
 
 
@@ -46,17 +47,23 @@ def try_run(
         # A copy of an expanded term could be quadratic in the length.
         if not ((mask is None or mask.is_contiguous()) and (bias is None or bias.is_contiguous())):
             return None
-    inputs += found.parameters
+    cos, sin, pairs = context.rotation or (None, None, None)
+    inputs += cos, sin, context.relative_bias, *found.parameters
     described = describe(inputs)
     if described is None:
         return None
 
     device, trains = x.device, torch.is_grad_enabled()
-    setting = context.attention_dropout, autocast_dtype(device), choice.settings(device)
+    half = autocast_dtype(device)
+    if half is not None and trains and _cast_frozen(inputs, half):
+        described = describe(inputs) or ()
+    setting = context.attention_dropout, pairs, half, choice.settings(device)
     key = block, found.facts, described, *arrangement, setting, trains
     recorded = _recordings.get(key)
     if recorded is None:
-        program = _program(block, found, inputs, context, (described[Slot.PARAMETERS :], setting))
+        program = _program(
+            block, found, inputs, context, (described[Slot.RELATIVE_BIAS :], setting)
+        )
         needed = [trains and t is not None and t.requires_grad for t in inputs]
         layouts = context.layout, context.memory_layout
         recorded = program and _Recorded(program, program.record(inputs, layouts, needed))
@@ -76,6 +83,21 @@ def try_run(
     return tuple(results) if program.closes else results[0]
 
 
+def _cast_frozen(inputs: list[Any], half: torch.dtype) -> bool:
+    """Puts kept copies in the place of frozen matrices, and tells whether there were any."""
+    places, learns = [], False
+    for place, tensor in enumerate(inputs):
+        if tensor is not None and tensor.requires_grad:
+            learns = True
+        elif tensor is not None and place >= Slot.PARAMETERS and tensor.dtype == torch.float32:
+            places += [place] * (tensor.dim() == 2)
+    if not (places and learns) or needs_no_cast(inputs[places[0]], half):
+        return False
+    for place in places:
+        inputs[place] = frozen.cast(inputs[place], half)
+    return True
+
+
 def _program(
     block: Block, found: reading.Reading, inputs: list[Any], context: Context, facts: Any
 ) -> Any:
@@ -87,12 +109,23 @@ def _program(
     is_like_x = normalized is None or (normalized.shape, normalized.device) == (x.shape, x.device)
     if not (own and other and is_like_x and (normalized is None or normalized.dtype == x.dtype)):
         return False
-    key = block, found.facts, facts, own, other, normalized is None
+    tables = () if context.rotation is None else context.rotation[:2]
+    if not all(_fits(table, context.rotation, x) for table in tables):
+        return False
+    found = found._replace(parameters=inputs[Slot.PARAMETERS :])
+    key = block, found.facts, facts, own, other, normalized is None, *[t.dtype for t in tables]
     if key not in _programs:
         _programs.keep(
             key, planning.plan(block, found, x, normalized is not None, context) or False
         )
     return _programs.get(key, False)
+
+
+def _fits(table: Tensor, rotation: Any, x: Tensor) -> bool:
+    if table.requires_grad or table.device != x.device or not 2 <= table.dim() <= x.dim() <= 3:
+        return False
+    sizes = zip(table.shape[-2::-1], x.shape[-2::-1], strict=False)
+    return table.shape[-1] >= rotation.pairs and all(size in (1, full) for size, full in sizes)
 
 
 def _arrangement(layout: Layout, tokens: Tensor, queries: Layout) -> tuple[Any, ...] | None:

@@ -4,9 +4,9 @@ Reading `.weight` would bypass LoRA, a parametrisation, quantisation or a hook. 
 any time, so every call looks again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,28 @@ from fastformer.backends import activations
 from fastformer.ops.arguments import autocast, autocast_dtype
 from fastformer.ops.dropout import add_dropout
 from fastformer.ops.feed_forward import feed_forward
+from fastformer.ops.gated_feed_forward import gated_feed_forward
 from fastformer.ops.layer_norm import add_layer_norm
 from fastformer.ops.linear import linear
+from fastformer.ops.rms_norm import add_offset_rms_norm
+
+
+class NormKind(NamedTuple):
+    """A norm has a `weight`, and if it is centred, a `bias`."""
+
+    centred: bool  # LayerNorm, rather than RMSNorm
+    eps: str  # the attribute's name
+    offset: float = 0.0  # added to the weight
+
 
 # The classes that are known to do just what their name says. Each projection has a `weight` and a
 # `bias`, and True here if the weight is [inputs, outputs].
 LINEARS: dict[type, bool] = {nn.Linear: False, NonDynamicallyQuantizableLinear: False}
 DROPOUTS: set[type] = {nn.Dropout}
+NORMS: dict[type, NormKind] = {
+    nn.LayerNorm: NormKind(True, "eps"),
+    nn.RMSNorm: NormKind(False, "eps"),
+}
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
@@ -65,9 +80,27 @@ def weight_of(projection: Any) -> Tensor | None:
     return projection.weight.t() if transposed else projection.weight
 
 
+def input_width(projection: Any) -> int:
+    weight = weight_of(projection)
+    if weight is not None:
+        return weight.shape[1]
+    return projection.in_features if hasattr(projection, "in_features") else projection.nx
+
+
 def _is_plain_norm(module: Any) -> bool:
-    plain = is_plain(module, nn.LayerNorm) and len(module.normalized_shape) == 1
-    return plain and type(module.weight) in _ORDINARY_WEIGHTS
+    kind = NORMS.get(type(module))
+    if kind is None or is_intercepted(module) or getattr(module, kind.eps) is None:
+        return False
+    over_last_axis = len(module.__dict__.get("normalized_shape", (None,))) == 1
+    return over_last_axis and type(module.weight) in _ORDINARY_WEIGHTS
+
+
+def _fused_norm(x: Tensor, residual: Tensor | None, norm: Any, **options: Any) -> Any:
+    kind = NORMS[type(norm)]
+    eps = getattr(norm, kind.eps)
+    if kind.centred:
+        return add_layer_norm(x, residual, norm.weight, norm.bias, eps=eps, **options)
+    return add_offset_rms_norm(x, residual, norm.weight, kind.offset, eps=eps, **options)
 
 
 def dropout_rate(dropout: Any) -> float | None:
@@ -105,9 +138,7 @@ def split_heads(x: Tensor, head_size: int) -> Tensor:
 
 
 def normalize(x: Tensor, norm: Any) -> Tensor:
-    if _is_plain_norm(norm):
-        return add_layer_norm(x, None, norm.weight, norm.bias, eps=norm.eps)
-    return norm(x)
+    return _fused_norm(x, None, norm) if _is_plain_norm(norm) else norm(x)
 
 
 def add_and_normalize(
@@ -120,8 +151,7 @@ def add_and_normalize(
     rate = dropout_rate(dropout)
     if rate is None:
         x, rate = dropout(x), 0.0
-    options: dict[str, Any] = {"dropout_p": rate, "eps": norm.eps, "return_sum": return_sum}
-    return add_layer_norm(x, residual, norm.weight, norm.bias, **options)
+    return _fused_norm(x, residual, norm, dropout_p=rate, return_sum=return_sum)
 
 
 def add(x: Tensor, dropout: Any, residual: Tensor | None) -> Tensor:
@@ -141,3 +171,21 @@ def expand_and_contract(
     if name and rate is not None and w1 is not None and w2 is not None:
         return feed_forward(x, w1, first.bias, w2, second.bias, activation=name, dropout_p=rate)
     return project(add(activation(project(x, first)), dropout, None), second)
+
+
+def gate_and_contract(
+    x: Tensor,
+    inputs: Sequence[Any],
+    activation: Callable[[Tensor], Tensor],
+    dropout: Any,
+    second: Any,
+) -> Tensor:
+    """second(dropout(activation(gate(x)) * up(x))), of two `inputs` or of one that holds both."""
+    name, rate = activation_name(activation), dropout_rate(dropout)
+    weights = [w for p in (*inputs, second) if (w := weight_of(p)) is not None and p.bias is None]
+    if name and rate is not None and len(weights) == len(inputs) + 1:
+        w_gate, w_up = weights[0].chunk(2) if len(inputs) == 1 else weights[:2]
+        return gated_feed_forward(x, w_gate, w_up, weights[-1], activation=name, dropout_p=rate)
+    projected = project_each(x, *inputs)
+    gate, up = projected[0].chunk(2, -1) if len(inputs) == 1 else projected
+    return project(add(activation(gate) * up, dropout, None), second)

@@ -20,7 +20,7 @@ class Slot:
 
     X, NORMALIZED, MEMORY = range(3)
     TERMS = (3, 6)  # of the tokens' layout, and of the memory's
-    PARAMETERS = 9
+    COS, SIN, RELATIVE_BIAS, PARAMETERS = range(9, 13)
 
 
 @dataclass
@@ -30,7 +30,8 @@ class State:
     layouts: tuple[Layout, Any]  # the tokens' and the memory's
     seeds: Any = None
     memory: Any = None  # in the products' dtype
-    operands: dict["Product", Any] = field(default_factory=dict)
+    operands: dict[Any, Any] = field(default_factory=dict)  # by product, or by a LoRA's slot
+    thin: dict[int, Tensor] = field(default_factory=dict)  # each LoRA's scale·A·dropout(x)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # still to be made
     grads: dict[int, Tensor] = field(default_factory=dict)
 
@@ -65,12 +66,34 @@ def _copy_each(*tensors: Tensor) -> None:
     torch._foreach_copy_(tensors[:half], tensors[half:])
 
 
+def _scaled(matrix: Tensor, factor: float) -> Tensor:
+    return matrix if factor == 1 else matrix.mul_(factor)
+
+
+class LowRank(NamedTuple):
+    """A part's LoRA: scale·B·A·dropout(x)."""
+
+    slot: int  # of A; B has the next
+    scale: float
+    dropout: Any = None  # the plan that drops, if there is any dropout
+    seed: int | None = None
+
+    def dropped(self, state: State, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """dropout(x), or that added to `addend` in place."""
+        if self.dropout is None:
+            return x
+        result = x.new_empty(x.shape) if addend is None else addend
+        self.dropout.forward(x, addend, None, None, state.seed(self.seed), None, result, None, None)
+        return result
+
+
 class Part(NamedTuple):
     """One module's share of a product."""
 
     slot: int  # of its weight; the bias has the next
     outputs: int
     rows: slice | None = None  # of a weight and a bias that serve two products
+    low_rank: LowRank | None = None
 
     def of(self, whole: Any) -> Any:
         return whole if whole is None or self.rows is None else whole[self.rows]
@@ -94,40 +117,72 @@ class Product:
         """Finds the operands. Casts and joins wait for the layer's one copy."""
         weights, biases = self._own(state, 0), self._own(state, 1)
         rounded_on_the_way = self.backend.rounds_weights and self.dtype == torch.bfloat16
-        casts = weights[0].dtype != self.dtype and not rounded_on_the_way
-        if len(weights) > 1 and (casts or self.backend.joins_weights):
+        casts = any(weight.dtype != self.dtype for weight in weights) and not rounded_on_the_way
+        learns = any(state.needed[part.slot] for part in self.parts)
+        if len(weights) > 1 and (casts or (learns and self.backend.joins_weights)):
             weights, biases = [self._join(state, weights)], [self._join(state, biases)]
         else:
             weights = [state.cast(weights[0], self.dtype)] if casts else weights
             biases = [bias if bias is None else state.cast(bias, self.dtype) for bias in biases]
         state.operands[self] = weights, biases, casts
+        for slot in (part.low_rank.slot for part in self.parts if part.low_rank is not None):
+            state.operands[slot] = [
+                state.cast(t, self.dtype) for t in state.inputs[slot : slot + 2]
+            ]
 
     def forward(self, state: State, x: Tensor) -> Tensor:
         weights, biases, _ = state.operands[self]
         out = x.new_empty(x.shape[0], self.outputs)
         for weight, bias, piece in zip(weights, biases, self._pieces(out, weights), strict=True):
             self.backend.matmul(x, weight if self.transposed else weight.t(), piece, bias)
+        for low_rank, piece in self._adapted(out):
+            down, up = state.operands[low_rank.slot]
+            thin = state.thin[low_rank.slot] = x.new_empty(x.shape[0], down.shape[0])
+            self.backend.matmul(low_rank.dropped(state, x), down.t(), thin)
+            self.backend.matmul(_scaled(thin, low_rank.scale), up.t(), piece, None, True)
         return out
 
     def backward(
         self, state: State, grad: Tensor, grad_x: Tensor | None, add: bool = False
-    ) -> None:
-        """Writes the input's gradient, or adds to it."""
-        if grad_x is None:
-            return
-        weights, _, casts = state.operands[self]
-        if len(weights) < len(self.parts) and not casts:  # a mere join is not worth keeping
-            weights = [self._join(state, self._own(state, 0))]
-            state.make_copies()
-        for weight, piece in zip(weights, self._pieces(grad, weights), strict=True):
-            self.backend.matmul(piece, weight.t() if self.transposed else weight, grad_x, None, add)
-            add = True
+    ) -> list[tuple[LowRank, Tensor]]:
+        """Writes the input's gradient or adds to it. Gives what `learn` needs of each LoRA."""
+        matmul, (weights, _, casts) = self.backend.matmul, state.operands[self]
+        if grad_x is not None:
+            if len(weights) < len(self.parts) and not casts:  # a mere join is not worth keeping
+                weights = [self._join(state, self._own(state, 0))]
+                state.make_copies()
+            for weight, piece in zip(weights, self._pieces(grad, weights), strict=True):
+                matmul(piece, weight.t() if self.transposed else weight, grad_x, None, add)
+                add = True
+
+        thin_gradients = []
+        for low_rank, piece in self._adapted(grad):
+            (down, up), thin = state.operands[low_rank.slot], state.thin[low_rank.slot]
+            if (grad_up := state.gradient(low_rank.slot + 1)) is not None:
+                matmul(piece.t(), thin, grad_up)
+            grad_thin = thin.new_empty(thin.shape)
+            matmul(piece, up, grad_thin)
+            thin_gradients.append((low_rank, _scaled(grad_thin, low_rank.scale)))
+            if grad_x is not None and low_rank.dropout is None:
+                matmul(grad_thin, down, grad_x, None, True)
+            elif grad_x is not None:
+                undropped = thin.new_empty(grad_x.shape)
+                matmul(grad_thin, down, undropped)
+                low_rank.dropped(state, undropped, grad_x)
+        return thin_gradients
 
     def learns(self, state: State) -> bool:
-        return any(state.needed[part.slot] for part in self.parts)
+        """Whether `learn` reads the product's input."""
+        slots = [each.slot for part in self.parts for each in (part, part.low_rank) if each]
+        return any(state.needed[slot] for slot in slots)
 
-    def learn(self, state: State, grad: Tensor, x: Tensor) -> None:
+    def learn(
+        self, state: State, grad: Tensor, x: Tensor, thin_gradients: list[tuple[LowRank, Tensor]]
+    ) -> None:
         """The gradients of the weights that are not frozen."""
+        for low_rank, grad_thin in thin_gradients:
+            if (grad_down := state.gradient(low_rank.slot)) is not None:
+                self.backend.matmul(grad_thin.t(), low_rank.dropped(state, x), grad_down)
         if len(self.parts) > 1 and all(state.needed[part.slot] for part in self.parts):
             self.backend.matmul(grad.t(), x, self._joined_gradient(state, 0))
             return
@@ -147,6 +202,10 @@ class Product:
         """The parts' weights (0) or biases (1)."""
         return [part.of(state.inputs[part.slot + which]) for part in self.parts]
 
+    def _adapted(self, matrix: Tensor) -> list[tuple[LowRank, Tensor]]:
+        pairs = zip(self.parts, self._pieces(matrix, self.parts), strict=True)
+        return [(part.low_rank, piece) for part, piece in pairs if part.low_rank is not None]
+
     def _pieces(self, matrix: Tensor, each: Sequence[Any]) -> Sequence[Tensor]:
         return matrix.split_with_sizes(self.sizes, 1) if len(each) > 1 else (matrix,)
 
@@ -161,7 +220,8 @@ class Product:
         return joined
 
     def _joined_gradient(self, state: State, which: int) -> Tensor:
-        like = state.inputs[self.parts[0].slot]
+        slots = (part.slot + which for part in self.parts)
+        like = next(state.inputs[slot] for slot in slots if state.needed[slot])
         joined = like.new_empty((self.outputs, self.inputs)[: 2 - which])
         for part, piece in zip(self.parts, joined.split_with_sizes(self.sizes), strict=True):
             if state.needed[part.slot + which]:

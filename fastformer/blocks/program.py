@@ -1,5 +1,6 @@
 """A planned layer, and its two passes as recorded for one set of sizes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from fastformer.backends import recording, replay
 from fastformer.backends.interface import Backend
 from fastformer.blocks import stages
+from fastformer.blocks.attention_stage import Attention
 from fastformer.blocks.layout import Layout
 from fastformer.blocks.products import Product, Slot, State
 from fastformer.ops.arguments import SEEDS
@@ -17,8 +19,11 @@ from fastformer.ops.arguments import SEEDS
 
 @dataclass
 class PlannedStep:
-    opening: stages.Norm | None
-    body: stages.Attention | stages.FeedForward
+    # The step's pre-norm. If the sum before it has applied it, it serves only the backward pass.
+    pre: stages.Norm | None
+    opens: bool
+    body: Attention | stages.FeedForward | stages.GatedFeedForward
+    inner: stages.Norm | None
     sum: stages.Sum
     reads_stream: bool  # no norm stands between the stream and the body
 
@@ -57,7 +62,7 @@ class Program:
         for product in self.products:
             product.prepare(state)
         stream = tokens = _rows(x)
-        if self.steps[0].opening is None:
+        if not self.steps[0].opens:
             tokens = state.cast(stream if normalized is None else _rows(normalized), self.dtype)
         if memory is not None:
             state.memory = state.cast(_rows(memory), self.dtype)
@@ -65,22 +70,29 @@ class Program:
 
         backwards = []
         for step in self.steps:
-            opening = None
-            if step.opening is not None:
-                tokens, opening = step.opening.forward(state, stream)
+            opening = inner = None
+            if step.pre is not None and step.opens:
+                tokens, opening = step.pre.forward(state, stream)
+            get_input = functools.partial(_input_again, state, step.pre, stream, tokens)
             update, body = step.body.forward(state, tokens)
+            if step.inner is not None:
+                update, inner = step.inner.forward(state, update)
             # A view made inside the node could not be changed in place afterwards.
             shape = x.shape if step is self.steps[-1] else stream.shape
             stream, tokens, total = step.sum.forward(state, update, stream, shape)
-            backwards.append((opening, body, total))
+            backwards.append((opening, get_input, body, inner, total))
         return [stream, tokens] if self.closes else [stream], backwards
 
     def _backward(
         self, state: State, backwards: list[Any], grad: Tensor, grad_tokens: Any = None
     ) -> None:
         grad = _rows(grad)
-        for step, (opening, body, total) in zip(self.steps[::-1], backwards[::-1], strict=True):
+        for step, functions in zip(self.steps[::-1], backwards[::-1], strict=True):
+            opening, get_input, body, inner, total = functions
             grad_update, grad = total(grad, grad_tokens)
+            if inner is not None:
+                grad_update = inner(grad_update, None)
+                stages.sum_bias(step.body.second, state, grad_update)
             is_first = step is self.steps[0]
             if step.reads_stream:
                 grad_tokens = grad if state.needed[Slot.X] or not is_first else None
@@ -89,11 +101,16 @@ class Program:
                 grad_tokens = grad_tokens if grad_tokens is None else _rows(grad_tokens)
             else:
                 grad_tokens = grad_update.new_empty(grad_update.shape)
-            body(grad_update, grad_tokens, step.reads_stream)
+            body(grad_update, get_input, grad_tokens, step.reads_stream)
             if opening is not None:
                 grad = opening(grad_tokens, grad)
         if state.needed[Slot.X]:
             state.grads[Slot.X] = grad.view(state.inputs[Slot.X].shape)
+
+
+def _input_again(state: State, pre: stages.Norm | None, stream: Tensor, tokens: Tensor) -> Tensor:
+    """A pre-norm's input is kept in any case, so its output is computed again and not kept too."""
+    return tokens if pre is None else pre.forward(state, stream)[0]
 
 
 def _rows(tokens: Tensor) -> Tensor:

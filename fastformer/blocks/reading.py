@@ -1,7 +1,7 @@
 """Reads a layer's parameters and settings off its modules, if all of them are plain.
 
 This happens on every call, since FSDP and peft swap parameters and hooks arrive at any time. So it
-is one loop that calls no Python function.
+is one loop that calls as few Python functions as it can.
 """
 
 import functools
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastformer.backends import activations
-from fastformer.blocks import leaves
-from fastformer.blocks.spec import Attention, Block, Dropout, Rate, Weights
+from fastformer.blocks import leaves, lora
+from fastformer.blocks.spec import Attention, Block, Dropout, FeedForward, Rate, Weights
 
 
 class _Role(Enum):
@@ -70,13 +70,21 @@ def read(block: Block, layer: nn.Module) -> Reading | None:
             if any(leaves.hooks_of(state)) or "forward" in state:
                 return None
             if role is _LINEAR:
-                facts.append((len(parameters), leaves.LINEARS[kind]))
+                if kind not in leaves.LINEARS:
+                    facts.append(lora.read(module, parameters))
+                    continue
+                facts.append((len(parameters), leaves.LINEARS[kind], None))
             elif role is _WEIGHTS:
-                facts.append((len(parameters), False))
+                facts.append((len(parameters), False, None))
             elif role is _NORM:
-                if kind is not nn.LayerNorm:
-                    return None
-                facts.append((len(parameters), state["normalized_shape"], state["eps"]))
+                norm = leaves.NORMS[kind]
+                facts.append(
+                    (len(parameters), norm, state.get("normalized_shape"), state[norm.eps])
+                )
+                if not norm.centred:
+                    own = state["_parameters"]
+                    parameters += own["weight"] if "weight" in own else state["weight"], None
+                    continue
             elif role is _DROPOUT:
                 if kind not in leaves.DROPOUTS:
                     return None
@@ -124,16 +132,19 @@ def _parts(block: Block) -> Iterator[_Read]:
                 else:
                     yield module(each, _LINEAR)
             yield attribute(body.head_size)
-            if isinstance(body.scale, str):
-                yield attribute(body.scale)
+            yield from (attribute(v) for v in (body.scale, body.softcap) if isinstance(v, str))
+            yield from (module(norm, _NORM) for norm in body.head_norms or ())
         else:
-            yield module(body.input, _LINEAR)
+            inputs = (body.input,) if isinstance(body, FeedForward) else body.inputs
+            yield from (module(each, _LINEAR) for each in inputs)
             if isinstance(body.activation, str):
                 yield attribute(body.activation, _ACTIVATION)
         yield module(body.output, _LINEAR)
         yield from dropout(body.dropout)
         yield from dropout(step.dropout)
-        yield from (module(norm, _NORM) for norm in (step.pre, step.post) if norm is not None)
+        yield from (
+            module(norm, _NORM) for norm in (step.pre, step.inner, step.post) if norm is not None
+        )
     if block.closing is not None:
         yield module(block.closing, _NORM)
 

@@ -6,6 +6,7 @@ there follows from its class; see `leaves`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -40,6 +41,10 @@ class Attention:
     dropout: Dropout = None
     scale: str | float | None = None  # 1/√head_size by default
     cross: bool = False  # keys and values come from the memory
+    head_norms: tuple[str, str] | None = None  # of each query's and each key's features
+    # Which features form the pairs that the call's rotation turns; see `ff.rotary`.
+    rotary: Literal["halves", "interleaved"] | None = None
+    softcap: str | None = None  # what it leads to may be None
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,23 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
-class Step:
-    """x = post(x + dropout(body(pre(x)))), where either norm may be absent."""
+class GatedFeedForward:
+    # Side by side, their outputs are the gate, which is activated, and what that multiplies.
+    inputs: tuple[str, ...]
+    activation: str | Callable[[Tensor], Tensor]
+    output: str
+    dropout: Dropout = None
 
-    body: Attention | FeedForward
+
+@dataclass(frozen=True)
+class Step:
+    """x = post(x + dropout(inner(body(pre(x))))), where any norm may be absent."""
+
+    body: Attention | FeedForward | GatedFeedForward
     pre: str | None = None
     post: str | None = None
     dropout: Dropout = None
+    inner: str | None = None
 
 
 @dataclass(frozen=True, eq=False)  # made once, and looked up by identity on every call

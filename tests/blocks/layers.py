@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from fastformer.blocks.composed import Context
+from fastformer.blocks import leaves, spec
+from fastformer.blocks.composed import Context, Rotation
 from fastformer.blocks.layout import Layout
+from fastformer.blocks.run import run
 from fastformer.models.bert import encoder
 from fastformer.models.transformer import layers
 
@@ -69,6 +71,57 @@ def translator(target, dropout):
     return Case(layers.Layer(config, is_decoder=True), inputs, call)
 
 
+class OffsetNorm(nn.RMSNorm):
+    def forward(self, x):
+        return nn.functional.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
+
+
+leaves.NORMS[OffsetNorm] = leaves.NormKind(False, "eps", 1.0)
+
+
+class Modern(nn.Module):
+    """Four query heads of 16 share two key heads, so attention is wider than the layer."""
+
+    def __init__(self, dropout, one_weight, head_norms, sandwich, rotary="halves"):
+        super().__init__()
+        widths = {"qkv": 128} if one_weight else {"q": 64, "k": 32, "v": 32}
+        wide = {"gate_up": 2 * WIDE} if one_weight else {"gate": WIDE, "up": WIDE}
+        for name, outputs in (widths | wide).items():
+            self.add_module(name, nn.Linear(WIDTH, outputs, bias=name in widths))
+        self.o, self.down = nn.Linear(64, WIDTH), nn.Linear(WIDE, WIDTH, bias=False)
+        norms = dict.fromkeys(["pre1", "pre2", *["inner1", "inner2"] * sandwich], WIDTH)
+        for name, width in (norms | dict.fromkeys(["q_norm", "k_norm"] * head_norms, 16)).items():
+            self.add_module(name, (OffsetNorm if sandwich else nn.RMSNorm)(width, 1e-5))
+        self.size, self.cap, self.act = 16, 2.0 if sandwich else None, nn.SiLU()
+        self.drop = nn.Dropout(dropout)
+        norms = ("q_norm", "k_norm") if head_norms else None
+        options = {"head_norms": norms, "rotary": rotary, "softcap": "cap"}
+        attention = spec.Attention(tuple(widths), "o", "size", **options)
+        gated = spec.GatedFeedForward(tuple(wide), "act", "down", "drop")
+        self.block = spec.Block(
+            tuple(
+                spec.Step(body, f"pre{i}", None, "drop", f"inner{i}" if sandwich else None)
+                for i, body in enumerate((attention, gated), 1)
+            )
+        )
+
+
+def modern(target, dropout, *options, pairs=8, packed=False):
+    layout = Layout.packed(real(target, LENGTHS)) if packed else Layout(3, 5)
+    shape = (1, sum(LENGTHS)) if packed else (3, 5)
+    angles = target.randn(1, shape[1], 2 * pairs, grad=False)
+    context = Context(
+        layout._replace(causal=True, window=(2, 0) if packed else None),
+        rotation=Rotation(angles.cos(), angles.sin(), pairs),
+    )
+
+    def call(layer, x, *table):
+        return run(layer.block, layer, x, context._replace(relative_bias=(*table, None)[0]))
+
+    inputs = [target.randn(*shape, WIDTH), *[target.randn(4, 5)] * (pairs < 8)]
+    return Case(Modern(dropout, *options), inputs, call)
+
+
 CASES = {
     "post-norm": torch_encoder,
     "pre-norm": lambda *a: torch_encoder(*a, True, batch_first=True, activation="gelu", bias=False),
@@ -77,6 +130,10 @@ CASES = {
     "bert": bert,
     "selected": lambda *a: bert(*a, True),
     "closing-norm": translator,
+    "llama": lambda *a: modern(*a, False, False, False),
+    "gemma": lambda *a: modern(*a, False, True, True, packed=True),
+    "joined": lambda *a: modern(*a, True, False, False, "interleaved", pairs=4),
+    "joined-with-head-norms": lambda *a: modern(*a, True, True, False),
 }
 
 

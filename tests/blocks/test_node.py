@@ -78,7 +78,7 @@ def test_without_dropout(backend, name):
     assert_as_composed(build(name, backend, 0.0))
 
 
-@pytest.mark.parametrize("name", ["pre-norm-decoder", "bert", "closing-norm"])
+@pytest.mark.parametrize("name", ["pre-norm-decoder", "bert", "closing-norm", "gemma"])
 @pytest.mark.parametrize(
     "half", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.large)]
 )
