@@ -121,7 +121,8 @@ class Buffer:
     zero_, copy_, add_, mul_, random_ = map(_write, ("zero_", "copy_", "add_", "mul_", "random_"))
 
     def data_ptr(self) -> int:
-        return _MADE_UP | self.allocation << _OFFSET_BITS | self.storage_offset() * self.itemsize
+        offset = int(self.storage_offset()) * self.itemsize
+        return _MADE_UP | self.allocation << _OFFSET_BITS | offset
 
     def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> Any:
         return self.record.allocate(

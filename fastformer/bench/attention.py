@@ -143,7 +143,7 @@ class _Calls:
     def dense(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        options = self.options | {self.term: bias}
+        options: Any = self.options | {self.term: bias}
         return ff.attention(query, key, value, mask=self.mask, **options)
 
     def packed(

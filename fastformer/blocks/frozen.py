@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _copies: WeakKeyDictionary[Any, dict[Any, Tensor]] = WeakKeyDictionary()  # by storage
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -24,7 +25,7 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     )
     if not storage.resizable():
         return weight.to(dtype)  # NumPy shares it, and writes unseen
-    copies = _copies.get(storage) if torch._C._is_cow_tensor(weight) else None
+    copies = _copies.get(storage) if _is_marked(weight) else None
     if copies is not None and (view, dtype) in copies:
         return copies[view, dtype]
     copy = weight.to(dtype)

@@ -28,7 +28,7 @@ class _Recorded(NamedTuple):
 _programs: plans.Cache[Any] = plans.Cache()
 _recordings: plans.Cache[Any] = plans.Cache(512)  # about 50 kB each
 _NO_LAYOUT = Layout(0, 0)
-_storage, _bytes = Tensor.untyped_storage, torch._C.StorageBase.nbytes
+_storage, _bytes = Tensor.untyped_storage, torch._C.StorageBase.nbytes  # type: ignore[attr-defined]
 
 
 def try_run(

@@ -208,7 +208,7 @@ class _Planner:
             )
             slot, request = Slot.PARAMETERS + index, request._replace(eps=float(eps))
             if not kind.centred:
-                request = rms_norm.Request(*request, kind.offset)
+                request = rms_norm.Request._make((*request, kind.offset))
         return self.kernels(request.kind().op if is_traced else None, request), slot
 
     def kernels(self, caller: str | None, request: Request, torch_can_run: bool = False) -> Any:

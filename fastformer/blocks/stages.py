@@ -149,7 +149,8 @@ class Sum:
             self.plan.forward(update, stream, weight, bias, seed, out, result, stats, None)
 
         def backward(grad: Tensor, grad_out: Any) -> tuple[Tensor, Tensor]:
-            grad_update, sums = like(update), self.source and self.source.bias_gradient(state)
+            grad_update = like(update)
+            sums = None if self.source is None else self.source.bias_gradient(state)
             if self.slot is None:
                 results = grad_update, None, None, None, sums
                 self.plan.backward(None, None, None, seed, None, True, None, grad, *results)

@@ -106,8 +106,8 @@ class _AnyOrder(torch.autograd.Function):
             # Views, so that a weight's gradient leaves out any earlier use of that weight.
             tensors: Any = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
             cast: Any = [t if t is None else t.to(grad.dtype) for t in tensors]
-            x, w1, b1, w2, b2 = cast
-            out = F.linear(activations.FUNCTIONS[ctx.activation](F.linear(x, w1, b1)), w2, b2)
+            hidden = activations.FUNCTIONS[ctx.activation](F.linear(*cast[:3]))
+            out = F.linear(hidden, *cast[3:])
         wanted = [t for t, is_needed in zip(tensors, needed, strict=True) if is_needed]
         grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=recorded))
         return None, None, *[next(grads) if is_needed else None for is_needed in needed]

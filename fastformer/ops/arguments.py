@@ -60,7 +60,7 @@ def bytes_reached(tensor: Tensor) -> int:
     if not tensor.is_contiguous():
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         span = 1 + sum([(size - 1) * stride for size, stride in steps])
-    return (tensor.storage_offset() + span) * tensor.itemsize
+    return (tensor.storage_offset() + span) * tensor.itemsize  # type: ignore[return-value]
 
 
 def check_floating(**tensors: Tensor | None) -> None:

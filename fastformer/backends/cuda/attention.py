@@ -151,7 +151,7 @@ class Plan(contract.Plan):
                 total = first_sums.new_empty(first_sums.shape)
                 add_up(query_sums, 0, total)
             grad_query.copy_(total if self._whole_rows else total[..., : grad_query.shape[-1]])
-        if grad_bias is not None and bias_sums is not grad_bias:
+        if grad_bias is not None and bias_sums is not None and bias_sums is not grad_bias:
             add_up(bias_sums, 2, grad_bias[:, :, 0])
         if grad_relative_bias is not None and ordered:
             add_up(table_sums, 0, grad_relative_bias)
