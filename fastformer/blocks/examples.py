@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import is_not
 from typing import Any
 
 from torch import nn
@@ -9,15 +10,14 @@ from torch.nn.modules import module as torch_module
 
 # Their forward hooks hold something for each example: activations, or the adapter that it uses.
 _PACKAGES = ("backpack", "fastDP", "opacus", "peft", "private_transformers")
+_is_module = partial(is_not, None)  # a container's truth would be its length
 
 
 def descendants(root: nn.Module) -> list[nn.Module]:
     """As `root.modules()`, with repeats, and cheap enough for every call."""
     found = [root]
     for module in found:
-        for child in module._modules.values():
-            if child is not None:
-                found.append(child)
+        found += filter(_is_module, module._modules.values())
     return found
 
 

@@ -217,7 +217,7 @@ def test_lora_through_peft(kind, order):
     else:
         fused = adapted(ff.accelerate(build(kind), skip_padding=True))
     stock, run = adapted(build(kind)), at_real_positions()
-    assert assert_twins(fused, stock, run) == {"packed_attention": 2, "add_layer_norm": 4}
+    assert assert_twins(fused, stock, run) == PACKED
     with ff.trace() as calls:
         assert_near(run(fused.merge_and_unload()), run(stock))
     assert ops(calls) == PACKED

@@ -5,6 +5,7 @@ A padded position that is kept is a query and no key, as in the stock model, and
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -53,7 +54,7 @@ def kept_positions(
 
 def count_and_test(kept: Tensor, keys: Tensor) -> tuple[int, bool]:
     """How many are kept, and whether each row's are its keys and lie side by side."""
-    runs = (kept & ~F.pad(kept[:, :-1], (1, 0))).sum(1)
+    runs = (kept[:, 1:] > kept[:, :-1]).sum(1) + kept[:, 0]
     plain = (runs <= 1).all() & (kept == keys).all()
-    both = int(2 * kept.sum() + plain)  # in one synchronisation
+    both = int(torch.add(plain, kept.sum(), alpha=2))  # in one synchronisation
     return both // 2, both % 2 == 1

@@ -1,9 +1,10 @@
 """A list of layers that, during a packed call, hands out stand-ins which pack their tokens.
 
-Each stand-in takes and returns padded tensors, so code between layers needs no change, and whatever
-wraps a layer (checkpointing, FSDP, a compiler) lies inside it.
+A stand-in takes and returns padded tensors wherever there is code between the layers, so that code
+needs no change. Whatever wraps a layer (checkpointing, FSDP, a compiler) lies inside it.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from fastformer.blocks.layout import Layout
 from fastformer.huggingface.internals import recorded_outputs
 from fastformer.huggingface.masks import LazyMask, demands
 from fastformer.huggingface.packing.arguments import Arguments, LayerPlan, Tokens
+from fastformer.huggingface.packing.chaining import only_chains
 from fastformer.huggingface.packing.kept import Reads, count_and_test, kept_positions
 
 
@@ -39,6 +41,7 @@ class Call:
         self.real_at_head: Tensor | None = None
         self.remark: str | None = None
         self.new_hooks: list[Place] = []
+        self.chained: dict[nn.Module, range] = {}  # layers whose output only the next one sees
 
     def run(
         self, stack: nn.Module, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]
@@ -46,9 +49,13 @@ class Call:
         plan = self.plans[stack].layers.get(index)
         arguments: Arguments = dict(enumerate(args))
         arguments.update(kwargs.items())
+        tokens = self.tokens.get(stack)
+        is_packed = tokens is not None and len(args) > 0 and args[0] is tokens.packed
         if plan is None or plan.hidden not in arguments or arguments.get(plan.mask) is None:
+            if tokens is not None and is_packed:
+                args = tokens.layout.unpack(args[0].squeeze(0)), *args[1:]
             return layer(*args, **kwargs)
-        if autograd_state() != self.autograd:
+        if not is_packed and autograd_state() != self.autograd:
             # The backward pass will repeat this very call, when what it shares with others is gone.
             self.remark = "its own code checkpoints its layers, or turns their gradients off"
             return layer(*args, **kwargs)
@@ -56,7 +63,7 @@ class Call:
         if stack not in self.tokens:
             self.tokens[stack] = self.start(self.plans[stack], hidden, arguments[plan.mask])
         tokens = self.tokens[stack]
-        if tokens is None or hidden.shape[:2] != tokens.layout[:2]:
+        if tokens is None or not (is_packed or hidden.shape[:2] == tokens.layout[:2]):
             return layer(*args, **kwargs)
 
         layout, changed = tokens.layout, {}
@@ -65,7 +72,7 @@ class Call:
                 if id(value) not in tokens.converted:
                     tokens.converted[id(value)] = value, conversion(tokens, value, arguments)
                 changed[slot] = tokens.converted[id(value)][1]
-        if hidden is tokens.padded and tokens.is_unchanged():
+        if is_packed or (hidden is tokens.padded and tokens.is_unchanged()):
             packed: Any = tokens.packed
         else:
             if self.keeps_states and tokens.padded is None:  # the first state gets zeros too
@@ -81,6 +88,10 @@ class Call:
         before = {name: len(entries) for name, entries in records.items()} if records else None
         outputs = layer(*args, **kwargs)
         out = outputs if isinstance(outputs, Tensor) else outputs[0]
+        is_seen = records or self.keeps_states or index not in self.chained.get(stack, ())
+        if out is outputs and not is_seen:
+            tokens.padded, tokens.packed = None, out
+            return out
         padded = layout.unpack(out.squeeze(0))
         if before:
             _unpack_records(records, before, layout, {id(packed): hidden, id(out): padded})
@@ -136,16 +147,23 @@ class Stack(nn.Module):
         call = None if torch.compiler.is_compiling() else active.call
         if call is None or self not in call.plans:
             return iter(self._modules.values())
-        return iter([_StandIn((call, self, *entry)) for entry in enumerate(self._modules.values())])
+        return iter(self._stand_ins(call, slice(None)))
 
     def __getitem__(self, index: Any) -> Any:
         call = None if torch.compiler.is_compiling() else active.call
         if call is None or self not in call.plans:
             return super().__getitem__(index)  # type: ignore[misc]
         if isinstance(index, slice):
-            return list(self)[index]
+            return self._stand_ins(call, index)
+        call.chained.pop(self, None)
         index = range(len(self._modules))[index]
         return _StandIn((call, self, index, self._modules[str(index)]))
+
+    def _stand_ins(self, call: Call, part: slice) -> list["_StandIn"]:
+        asker, layers = sys._getframe(2), list(self._modules.values())
+        places = range(len(layers))[part]
+        call.chained[self] = places[: -1 if only_chains(asker.f_code, asker.f_lineno) else 0]
+        return [_StandIn((call, self, index, layers[index])) for index in places]
 
 
 class _StandIn:

@@ -1,4 +1,4 @@
-"""A small BERT trains through the emulated P100 as the stock model does."""
+"""A small BERT trains through an emulated P100 or T4 as the stock model does."""
 
 from collections import Counter
 
@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastformer as ff
 from fastformer.backends.cuda import emulator
+from tests.blocks.layers import count_nodes
 from tests.huggingface import models
 
 pytestmark = pytest.mark.usefixtures("emulate")
@@ -28,10 +29,11 @@ def batch(head):
     return {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
 
 
-def train(model, inputs):
+def train(model, inputs, nodes):
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
-    for _ in range(5):
+    for _ in range(20):
         loss = model(**inputs).loss
+        assert count_nodes(loss) == nodes
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -39,12 +41,13 @@ def train(model, inputs):
     return losses
 
 
-@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForMaskedLM"])
-def test_the_losses_are_the_stock_models(head):
-    expected = train(bert(head), batch(head))
+@pytest.mark.parametrize(("head", "card"), [("ForSequenceClassification", 75), ("ForMaskedLM", 60)])
+def test_the_losses_are_the_stock_models(emulate, head, card):
+    emulate(card)
+    expected = train(bert(head), batch(head), 0)
     model = ff.accelerate(bert(head), skip_padding=True, skip_logits=head == "ForMaskedLM")
     with ff.use_backend("cuda"), ff.trace() as calls:
-        assert train(model, batch(head)) == pytest.approx(expected, rel=1e-4)
+        assert train(model, batch(head), 2) == pytest.approx(expected, rel=1e-4)
     assert expected[-1] < 0.95 * expected[0]
     assert {call.backend for call in calls} == {"cuda"}
     ops = {call.op for call in calls}
