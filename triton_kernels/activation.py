@@ -1,4 +1,4 @@
-"""dropout(activation(projected)): all that lies between a feed-forward's two products."""
+"""What lies between a feed-forward net's products: the activation, any gate, and dropout."""
 
 from typing import NamedTuple
 
@@ -112,3 +112,42 @@ def activation_backward(
         bias_sum += grad_projected
     if bias_sums is not None:
         store_partial_sum(bias_sums, part, tile_columns(chunk, tiling), bias_sum, tiling)
+
+
+@device_function
+def _gate_and_up(tile: Tile) -> tuple[Tile, Tile]:
+    """Of `projected` taken as [2·rows, width]: the gate's row, and then up's."""
+    rows = tile.rows * 2
+    return Tile(rows, tile.columns, tile.inside), Tile(rows + 1, tile.columns, tile.inside)
+
+
+@triton.jit
+def gated_activation_forward(
+    inputs: Inputs, hidden: View, tiling: tl.constexpr, activation: tl.constexpr
+) -> None:
+    band, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
+    tile = tile_at(band, chunk, inputs.rows, tiling)
+    gate_tile, up_tile = _gate_and_up(tile)
+    value, _ = _activate(inputs, gate_tile, chunk, tiling, activation)
+    store_tile(hidden, tile, value * load_tile(inputs.projected, up_tile))
+
+
+@triton.jit
+def gated_activation_backward(
+    inputs: Inputs,
+    hidden: View,
+    grad_hidden: View,
+    grad_projected: View,
+    tiling: tl.constexpr,
+    activation: tl.constexpr,
+) -> None:
+    band, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
+    tile = tile_at(band, chunk, inputs.rows, tiling)
+    gate_tile, up_tile = _gate_and_up(tile)
+    value, slope = _activate(inputs, gate_tile, chunk, tiling, activation)
+    up = load_tile(inputs.projected, up_tile)
+    grad = load_tile(grad_hidden, tile)
+    store_tile(grad_projected, gate_tile, grad * up * slope)
+    store_tile(grad_projected, up_tile, grad * value)
+    if hidden is not None:
+        store_tile(hidden, tile, value * up)

@@ -1,6 +1,7 @@
 """LayerNorm(residual + dropout(x)), reading and writing each matrix once in either direction.
 
-Only a row too wide for registers, which then spans several chunks, is read more than once.
+Only a row too wide for registers, which then spans several chunks, is read more than once. Unless
+`centred`, this is RMSNorm: the mean is taken as zero.
 """
 
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Inputs(NamedTuple):
     keep_scale: tl.tensor
     rows: tl.tensor
     stats: tl.tensor  # fp32 [rows, 2]: the mean and 1/√(variance + eps); None without a norm
+    weight_offset: tl.tensor | None
 
 
 @device_function
@@ -54,6 +56,23 @@ def _load_sum(
     return values
 
 
+@device_function
+def _load_weight(inputs: Inputs, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
+    weight = load_vector(inputs.weight, tile, tiling)
+    if inputs.weight_offset is not None:
+        weight += inputs.weight_offset
+    return weight
+
+
+@device_function
+def _mean(terms: tl.tensor, count: tl.constexpr, centred: tl.constexpr) -> tl.tensor:
+    return (
+        tl.sum(terms, 1)[:, None] / count
+        if centred
+        else tl.full((terms.shape[0], 1), 0, tl.float32)
+    )
+
+
 @triton.jit
 def dropout_and_add(inputs: Inputs, total: View, tiling: tl.constexpr) -> None:
     band, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
@@ -70,12 +89,13 @@ def layer_norm_forward(
     total: View,
     copy: View,
     tiling: tl.constexpr,
+    centred: tl.constexpr,
 ) -> None:
     band = tl.program_id(0)
     tile = tile_at(band, 0, inputs.rows, tiling)
     values = _load_sum(inputs, total, tile, 0, tiling)
     # Moments are taken about the first chunk's mean, so that a large mean cancels nothing.
-    guess = tl.sum(values, 1)[:, None] / min(tiling.width, tiling.columns)
+    guess = _mean(values, min(tiling.width, tiling.columns), centred)
     offsets = tl.where(tile.inside, values - guess, 0)
     first_moment, second_moment = offsets, offsets * offsets
     for chunk in range(1, tiling.chunks):
@@ -83,7 +103,7 @@ def layer_norm_forward(
         offsets = tl.where(later.inside, _load_sum(inputs, total, later, chunk, tiling) - guess, 0)
         first_moment += offsets
         second_moment += offsets * offsets
-    correction = tl.sum(first_moment, 1)[:, None] / tiling.width
+    correction = _mean(first_moment, tiling.width, centred)
     variance = tl.sum(second_moment, 1)[:, None] / tiling.width - correction * correction
     inverse_deviation = 1 / tl.sqrt_rn(tl.maximum(variance, 0, tl.PropagateNan.ALL) + eps)
     tl.store(inputs.stats + tile.rows * 2, guess + correction, tile.rows < inputs.rows)
@@ -97,7 +117,7 @@ def layer_norm_forward(
             store_tile(total, tile, values)
         result = (values - guess - correction) * inverse_deviation
         if inputs.weight is not None:
-            result *= load_vector(inputs.weight, tile, tiling)
+            result *= _load_weight(inputs, tile, tiling)
         if bias is not None:
             result += load_vector(bias, tile, tiling)
         store_tile(out, tile, result)
@@ -121,7 +141,7 @@ def _load_backward(
     grad = load_tile(grad_out, tile)
     weighted = grad
     if inputs.weight is not None:
-        weighted = grad * load_vector(inputs.weight, tile, tiling)
+        weighted = grad * _load_weight(inputs, tile, tiling)
     normal = tl.where(tile.inside, (values - mean) * inverse_deviation, 0)
     return normal, grad, weighted, inverse_deviation
 
@@ -162,6 +182,7 @@ def layer_norm_backward(
     parts: tl.tensor,
     tiling: tl.constexpr,
     summed: tl.constexpr,  # `x` is the sum that the forward pass wrote
+    centred: tl.constexpr,
 ) -> None:
     """A program takes every `parts`-th band of rows, and keeps its column sums in registers."""
     part, chunk = tl.program_id(0) // tiling.chunks, tl.program_id(0) % tiling.chunks
@@ -182,9 +203,10 @@ def layer_norm_backward(
             else:
                 along = tl.load(row_sums + tile.rows * 2, tile.rows < inputs.rows, other=0)
                 plain = tl.load(row_sums + tile.rows * 2 + 1, tile.rows < inputs.rows, other=0)
-            grad_sum = (
-                weighted - normal * (along / tiling.width) - plain / tiling.width
-            ) * inverse_deviation
+            grad_sum = weighted - normal * (along / tiling.width)
+            if centred:
+                grad_sum -= plain / tiling.width
+            grad_sum *= inverse_deviation
             if grad_total is not None:
                 grad_sum += load_tile(grad_total, tile)
         if grad_residual is not None:

@@ -1,4 +1,4 @@
-// dropout(activation(projected)) and its gradient, over contiguous matrices.
+// dropout(activation(projected)), its gated form, and their gradients, over contiguous matrices.
 //
 // A warp keeps to one span of columns and takes every `row_step`th row, loading a row ahead. Its
 // share of the gradient's column sums thus stays in registers, and warps never meet.
@@ -67,12 +67,20 @@ struct ActivationParams {
   int row_step;  // at most `rows`
 };
 
+// Gives the warp's columns, and sets its first row.
+template <int kRun>
+FF_DEVICE Span<kRun> place_warp(int width, u32& first_row) {
+  const u32 warp = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
+  const u32 spans = ceil_div(width, kSpanWidth);
+  first_row = warp / spans;
+  return {static_cast<int>(warp % spans * kSpanWidth), width};
+}
+
 template <typename T, typename Function, int kRun, bool kBackward>
 FF_DEVICE void activation(const ActivationParams& p) {
-  const u32 warp = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
-  const u32 spans = ceil_div(p.width, kSpanWidth), first_row = warp / spans;
+  u32 first_row;
+  const Span<kRun> span = place_warp<kRun>(p.width, first_row);
   if (first_row >= p.row_step) return;
-  const Span<kRun> span = {static_cast<int>(warp % spans * kSpanWidth), p.width};
 
   Slice<T, kRun> next_projected, next_grad;
   const auto load = [&](i64 row) {
@@ -106,6 +114,57 @@ FF_DEVICE void activation(const ActivationParams& p) {
     }
   }
   if constexpr (kBackward) span.template store<float>(p.bias_sums, first_row, bias_sums);
+}
+
+struct GateParams {
+  const void* projected;    // [2 * rows, width]: the gate's row, then up's
+  void* hidden;             // in the backward pass may be null, or `grad_hidden`
+  const void* grad_hidden;  // backward only, as is the next
+  void* grad_projected;
+  i64 rows;
+  RowDropout dropout;
+  int width;
+  int row_step;
+};
+
+template <typename T, typename Function, int kRun, bool kBackward>
+FF_DEVICE void gated_activation(const GateParams& p) {
+  u32 first_row;
+  const Span<kRun> span = place_warp<kRun>(p.width, first_row);
+  if (first_row >= p.row_step) return;
+
+  Slice<T, kRun> next_gate, next_up, next_grad;
+  const auto load = [&](i64 row) {
+    next_gate = span.template load<T>(p.projected, 2 * row);
+    next_up = span.template load<T>(p.projected, 2 * row + 1);
+    if constexpr (kBackward) next_grad = span.template load<T>(p.grad_hidden, row);
+  };
+  load(first_row);
+
+  for (i64 row = first_row; row < p.rows; row += p.row_step) {
+    const u32 kept = span.kept(p.dropout, row);
+    LaneFloats gate, up, grad, hidden;
+    next_gate.unpack(gate);
+    next_up.unpack(up);
+    if constexpr (kBackward) {
+      next_grad.unpack(grad);
+      apply_dropout(grad, kept, p.dropout);
+    }
+    if (row + p.row_step < p.rows) load(row + p.row_step);
+
+    FF_EACH_ELEMENT(i) {
+      const ValueAndSlope f = Function::at(gate[i]);
+      hidden[i] = f.value * up[i];
+      // Each of the two becomes its gradient.
+      if constexpr (kBackward) gate[i] = grad[i] * up[i] * f.slope, up[i] = grad[i] * f.value;
+    }
+    apply_dropout(hidden, kept, p.dropout);
+    span.template store<T>(p.hidden, row, hidden);
+    if constexpr (kBackward) {
+      span.template store<T>(p.grad_projected, 2 * row, gate);
+      span.template store<T>(p.grad_projected, 2 * row + 1, up);
+    }
+  }
 }
 
 }  // namespace ff

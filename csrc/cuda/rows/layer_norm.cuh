@@ -4,6 +4,7 @@
 // that is wider than that (Config::kWide) are the remaining spans read again for each pass.
 // One wave of blocks takes all the rows, loading a row ahead, so weights and column sums stay in
 // registers too. Config also names each tensor's element type, and kRun. Tensors are contiguous.
+// Without Config::kCentred this is RMSNorm: the mean is taken as zero, and there is no bias.
 // Config::kExtra adds the forward pass's copy, or the backward pass's sums of grad_x.
 #pragma once
 
@@ -21,6 +22,7 @@ struct LayerNormInputs {
   float2* stats;  // [rows]: the mean and the reciprocal deviation; null for the sum alone
   int width;
   float inverse_width;
+  float weight_offset;  // RMSNorm only
 };
 
 struct LayerNormForwardParams {
@@ -79,7 +81,10 @@ struct LayerNormRow {
 
   static FF_DEVICE void load_weight(LaneFloats& weight, const LayerNormInputs& in, Columns span) {
     span.template load<typename Config::Weight>(in.weight).unpack(weight);
-    FF_EACH_ELEMENT(i) weight[i] = in.weight ? weight[i] : 1.0f;
+    FF_EACH_ELEMENT(i) {
+      if constexpr (!Config::kCentred) weight[i] += in.weight_offset;
+      if (!in.weight) weight[i] = 1;
+    }
   }
 };
 
@@ -92,7 +97,7 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
   const Columns own = Row::own_span(in);
   const auto load_affine = [&](Columns span, LaneFloats& weight, LaneFloats& bias) {
     Row::load_weight(weight, in, span);
-    span.template load<typename Config::Bias>(p.bias).unpack(bias);
+    span.template load<typename Config::Bias>(Config::kCentred ? p.bias : nullptr).unpack(bias);
   };
   auto next = Row::load(in, own, blockIdx.x);
   LaneFloats own_weight, own_bias;
@@ -124,24 +129,28 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
     float sum = 0;
     pass([&](Columns span, const LaneFloats& total) {
       span.template store<Total>(p.total, row, total);
-      FF_EACH_ELEMENT(i) sum += total[i];
+      FF_EACH_ELEMENT(i) sum = Config::kCentred ? sum + total[i] : fmaf(total[i], total[i], sum);
     });
     if (!in.stats) continue;
     // Rounded here: fused into some of its uses, it would differ from one to the next.
-    const float rough_mean = __fmul_rn(block.sum(sum), in.inverse_width);
+    const float average = __fmul_rn(block.sum(sum), in.inverse_width);
 
-    // The deviations' own mean is what rounding took from the first sum.
-    float deviations = 0, squares = 0;
-    pass([&](Columns span, const LaneFloats& total) {
-      FF_EACH_ELEMENT(i) {
-        const float deviation = span.holds(i) ? total[i] - rough_mean : 0.0f;
-        deviations += deviation;
-        squares = fmaf(deviation, deviation, squares);
-      }
-    });
-    const float2 moments = block.sum(deviations, squares);
-    const float correction = moments.x * in.inverse_width, mean = rough_mean + correction;
-    const float variance = moments.y * in.inverse_width - correction * correction;
+    float mean = 0, variance = average;
+    if constexpr (Config::kCentred) {
+      // The deviations' own mean is what rounding took from the first sum.
+      float deviations = 0, squares = 0;
+      pass([&](Columns span, const LaneFloats& total) {
+        FF_EACH_ELEMENT(i) {
+          const float deviation = span.holds(i) ? total[i] - average : 0.0f;
+          deviations += deviation;
+          squares = fmaf(deviation, deviation, squares);
+        }
+      });
+      const float2 moments = block.sum(deviations, squares);
+      const float correction = moments.x * in.inverse_width;
+      mean = average + correction;
+      variance = moments.y * in.inverse_width - correction * correction;
+    }
     const float scale = rsqrtf((variance < 0 ? 0.0f : variance) + p.eps);
     if (threadIdx.x == 0) in.stats[row] = make_float2(mean, scale);
 
@@ -162,7 +171,7 @@ FF_DEVICE void layer_norm_forward(const LayerNormForwardParams& p) {
 }
 
 // With n the normalised row and g = weight * grad_out, the sum's gradient is
-// scale * (g - mean(g) - n * mean(g * n)).
+// scale * (g - mean(g) - n * mean(g * n)). RMSNorm's lacks mean(g).
 template <typename Config>
 FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
   using Row = LayerNormRow<Config>;
@@ -194,7 +203,7 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
   BlockReduction block;
 
   for (i64 row = blockIdx.x; row < in.rows; row += gridDim.x) {
-    const float mean = next_stats.x, scale = next_stats.y;
+    const float mean = Config::kCentred ? next_stats.x : 0.0f, scale = next_stats.y;
     const auto expand = [&](Columns span, const Loaded& loaded) {
       Terms t;
       t.kept = span.kept(in.dropout, row);
@@ -217,10 +226,9 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
                             LaneFloats& for_bias) {
       FF_EACH_ELEMENT(i) {
         const float g = t.grad_out[i] * weight[i];
-        plain += g;
         weighted = fmaf(g, t.normalised[i], weighted);
         for_weight[i] = fmaf(t.grad_out[i], t.normalised[i], for_weight[i]);
-        for_bias[i] += t.grad_out[i];
+        if constexpr (Config::kCentred) plain += g, for_bias[i] += t.grad_out[i];
       }
     };
     gather(own_terms, own_weight, weight_sums, bias_sums);
@@ -233,7 +241,8 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
       span.template store<float>(p.weight_sums, blockIdx.x, for_weight);
       span.template store<float>(p.bias_sums, blockIdx.x, for_bias);
     });
-    const float2 sums = block.sum(plain, weighted);
+    const float2 sums =
+        Config::kCentred ? block.sum(plain, weighted) : make_float2(0, block.sum(weighted));
     const float mean_plain = sums.x * in.inverse_width, mean_weighted = sums.y * in.inverse_width;
 
     const auto write = [&](Columns span, const Terms& t, const LaneFloats& weight,

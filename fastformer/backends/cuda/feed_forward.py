@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.cuda import rows
-from fastformer.backends.cuda.launch import ceil_div
+from fastformer.backends.cuda.launch import Kernel, ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.dropout import drop_threshold
 from fastformer.backends.interface import Backend
@@ -37,13 +37,13 @@ class Plan(contract.Plan):
 
         def variant(_: Any, __: Any, grad: torch.dtype | None, aligned: bool) -> Variant:
             run = rows.run_length(dtype, width, aligned)
-            return _variant(dtype, activation, run, grad is not None)
+            return variant_of(dtype, activation, run, grad is not None)
 
         self._kernels = rows.Kernels(device, variant)
         self._sums = rows.ColumnSums(contract.OP, device, width)
         self._params = _Params(dropout=rows.row_dropout(dropout_p), width=width)
         self._draws = drop_threshold(dropout_p) > 0
-        self._width, self._spans = width, ceil_div(width, rows.SPAN_WIDTH)
+        self._width = width
 
     def forward(self, projected: Tensor, seed: Tensor | None, hidden: Tensor) -> None:
         self.backward(projected, seed, None, hidden, None)
@@ -63,15 +63,22 @@ class Plan(contract.Plan):
         if seed is not None and self._draws:
             params.dropout.seed = seed.data_ptr()
         params.rows = count = projected.numel() // self._width
-        # One wave of warps, so that all finish together.
-        most = _WARPS * kernel.resident_blocks // self._spans
-        params.row_step = step = max(1, min(-(-count // rows.FEWEST_ROWS_IN_TURN), most))
+        step, blocks = share_rows(kernel, count, self._width)
+        params.row_step = step
         if grad_bias is not None:
             partial = projected.new_empty(step * self._width, dtype=torch.float32)
             params.bias_sums = partial.data_ptr()
-        kernel.launch(params, -(-self._spans * step // _WARPS))
+        kernel.launch(params, blocks)
         if grad_bias is not None:
             self._sums.run(partial, step, (grad_bias,))
+
+
+def share_rows(kernel: Kernel, count: int, width: int) -> tuple[int, int]:
+    """The row step and the blocks for one wave of warps, so that all finish together."""
+    spans = ceil_div(width, rows.SPAN_WIDTH)
+    most = _WARPS * kernel.resident_blocks // spans
+    step = max(1, min(ceil_div(count, rows.FEWEST_ROWS_IN_TURN), most))
+    return step, ceil_div(spans * step, _WARPS)
 
 
 def usual_variants(architecture: int) -> Iterator[Variant]:
@@ -79,11 +86,11 @@ def usual_variants(architecture: int) -> Iterator[Variant]:
         yield rows.column_sums_variant(contract.OP, dtype)
         for activation in ("relu", "gelu", "gelu_tanh", "silu"):
             for is_backward in (False, True):
-                yield _variant(dtype, activation, 16 // dtype.itemsize, is_backward)
+                yield variant_of(dtype, activation, 16 // dtype.itemsize, is_backward)
 
 
 @functools.cache
-def _variant(dtype: torch.dtype, activation: str, run: int, is_backward: bool) -> Variant:
+def variant_of(dtype: torch.dtype, activation: str, run: int, is_backward: bool) -> Variant:
     function = activation.title().replace("_", "")
     arguments = f"{ELEMENT_TYPES[dtype]}, {function}, {run}, {str(is_backward).lower()}"
     direction = "backward" if is_backward else "forward"

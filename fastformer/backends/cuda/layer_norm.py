@@ -32,6 +32,7 @@ class _Inputs(ctypes.Structure):
         ("stats", c_void_p),
         ("width", c_int),
         ("inverse_width", c_float),
+        ("weight_offset", c_float),
     )
 
 
@@ -53,17 +54,19 @@ class _BackwardParams(ctypes.Structure):
 
 
 class Plan(contract.Plan):
-    def __init__(self, backend: Backend, request: contract.Request) -> None:
+    def __init__(self, backend: Backend, request: Any, weight_offset: float = 0.0) -> None:
         super().__init__(backend, request)
         device, width = request.device, request.width
         rows.check_width(width)
         dropout = rows.row_dropout(request.dropout_p)
-        inputs = _Inputs(dropout=dropout, width=width, inverse_width=1 / width)
+        inputs = _Inputs(
+            dropout=dropout, width=width, inverse_width=1 / width, weight_offset=weight_offset
+        )
         self._forward_params = _ForwardParams(inputs, eps=request.eps)
         self._backward_params = _BackwardParams(inputs)
-        self._forward = rows.Kernels(device, functools.partial(_select, False, request))
-        self._backward = rows.Kernels(device, functools.partial(_select, True, request))
-        self._sums = rows.ColumnSums(contract.OP, device, width)
+        self._forward = rows.Kernels(device, functools.partial(select, False, request))
+        self._backward = rows.Kernels(device, functools.partial(select, True, request))
+        self._sums = rows.ColumnSums(request.kind().op, device, width)
         self._width, self._draws = width, drop_threshold(request.dropout_p) > 0
 
     def forward(
@@ -143,11 +146,11 @@ def usual_variants(architecture: int) -> Iterator[Variant]:
         for wide, width in product(dict.fromkeys((dtype, torch.float32)), (768, 1024)):
             request = contract.Request(torch.device("meta"), dtype, width, 0.1, 1e-5, True)
             copy = None if wide == dtype else dtype
-            yield _select(False, request, dtype, wide, wide, wide, wide, None, copy, True)
-            yield _select(True, request, dtype, wide, wide, wide, None, dtype, wide, True)
+            yield select(False, request, dtype, wide, wide, wide, wide, None, copy, True)
+            yield select(True, request, dtype, wide, wide, wide, None, dtype, wide, True)
 
 
-def _select(is_backward: bool, request: contract.Request, *facts: Any) -> Variant:
+def select(is_backward: bool, request: Any, *facts: Any) -> Variant:
     """`facts` are dtypes in the order of the type names, and then whether all are aligned."""
     *dtypes, aligned = facts
     parameters = (2,) if is_backward else (2, 3)
@@ -158,14 +161,19 @@ def _select(is_backward: bool, request: contract.Request, *facts: Any) -> Varian
     extra = request.in_block if is_backward else dtypes[-1] is not None
     spans = min(ceil_div(request.width, rows.SPAN_WIDTH), _MAX_WARPS + 1)
     run = rows.run_length(widest, request.width, aligned)
-    return _variant(is_backward, filled, extra, run, spans)
+    return _variant(is_backward, filled, extra, run, spans, request.kind().op)
 
 
 @functools.cache
 def _variant(
-    is_backward: bool, dtypes: tuple[torch.dtype, ...], extra: bool, run: int, spans: int
+    is_backward: bool,
+    dtypes: tuple[torch.dtype, ...],
+    extra: bool,
+    run: int,
+    spans: int,
+    op: str = contract.OP,
 ) -> Variant:
-    function = "layer_norm_backward" if is_backward else "layer_norm_forward"
+    direction = "backward" if is_backward else "forward"
     is_wide = spans > _MAX_WARPS
     warps = _WIDE_WARPS if is_wide else spans
     resident = _BACKWARD_WARPS if is_backward or is_wide or run == 1 else _FORWARD_WARPS
@@ -173,13 +181,15 @@ def _variant(
     members = [f"using {name} = {ELEMENT_TYPES[dtype]};" for name, dtype in names]
     members.append(f"static constexpr int kRun = {run};")
     members.append(f"static constexpr bool kWide = {is_wide:d}, kExtra = {extra:d};")
+    members.append(f"static constexpr bool kCentred = {op == contract.OP:d};")
+    function = f"{op.removeprefix('add_')}_{direction}"
     tags = "_".join(dict.fromkeys(rows.TAGS[dtype] for dtype in dtypes))
     return Variant(
         name=f"{function}_{tags}_run{run}_{'wide' if is_wide else spans * rows.SPAN_WIDTH}",
         source="rows/layer_norm.cuh",
-        instantiation=f"{function}<Config>",
+        instantiation=f"layer_norm_{direction}<Config>",
         params=_BackwardParams if is_backward else _ForwardParams,
-        op=contract.OP,
+        op=op,
         dtype=dtypes[0],
         head_size=None,
         threads=warps * rows.WARP_SIZE,

@@ -38,6 +38,12 @@ class Plan(interface.Plan):
         raise NotImplementedError
 
 
+def leading_strides(tensor: Tensor) -> list[int]:
+    """0 along an axis of size 1, which so broadcasts."""
+    axes = zip(tensor.shape[:3], tensor.stride(), strict=False)
+    return [stride if size > 1 else 0 for size, stride in axes]
+
+
 def split(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
     """The first and the second feature of each pair."""
     if interleaved:

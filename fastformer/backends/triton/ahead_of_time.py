@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastformer.backends.reference import attention, cross_entropy, feed_forward, layer_norm
+from fastformer.backends.reference import (
+    attention,
+    cross_entropy,
+    feed_forward,
+    gated_feed_forward,
+    layer_norm,
+    rms_norm,
+    rotary,
+)
 from fastformer.backends.triton import TritonBackend
 from fastformer.backends.triton.launch import INTERPRETED, Card, Launch, registers_and_spills
 
@@ -20,6 +28,7 @@ _DTYPES = (torch.float16, torch.bfloat16)
 _HEAD_SIZES = (64, 128)
 _ATTENTION_FEATURES = (("mask", "dropout"), ("packed", "dropout"), ("mask", "bias", "dropout"))
 _WIDTH, _CLASSES = 768, 30522  # BERT-base
+_LLAMA_WIDTH = 2048  # Llama 3.2 1B
 
 
 class Workload(NamedTuple):
@@ -118,6 +127,27 @@ def _activation(dtype: torch.dtype, card: Card) -> None:
     plan.backward(wide, None, wide, wide, bias)
 
 
+def _rms_norm(dtype: torch.dtype, card: Card) -> None:
+    x, weight = _empty(dtype, 64, _LLAMA_WIDTH), _empty(dtype, _LLAMA_WIDTH)
+    stats = _empty(torch.float32, 64, 2)
+    plan = _plan(card, rms_norm.Request(_META, dtype, _LLAMA_WIDTH, 0.0, 1e-6, in_block=True))
+    plan.forward(x, x, weight, None, None, x, x, stats, None)
+    plan.backward(x, None, weight, None, stats, True, x, x, x, None, weight, None, None)
+
+
+def _gate(dtype: torch.dtype, card: Card) -> None:
+    width = 4 * _LLAMA_WIDTH
+    projected, hidden = _empty(dtype, 64, 2 * width), _empty(dtype, 64, width)
+    plan = _plan(card, gated_feed_forward.Request(_META, dtype, width, "silu", 0.0))
+    plan.forward(projected, None, hidden)
+    plan.backward(projected, None, hidden, projected, hidden)
+
+
+def _rotary(dtype: torch.dtype, card: Card) -> None:
+    x, angles = _empty(dtype, 1, 64, 32, 64), _empty(dtype, 1, 64, 1, 32)
+    _plan(card, rotary.Request(_META, dtype, 64, 32, False)).forward(x, angles, angles, x, False)
+
+
 def _loss(dtype: torch.dtype, card: Card) -> None:
     logits, per_row = _empty(dtype, 64, _CLASSES), _empty(torch.float32, 64)
     plan = _plan(card, cross_entropy.Request(_META, dtype, _CLASSES, -100, 0.0))
@@ -131,6 +161,9 @@ def usual_workloads() -> Iterator[Workload]:
                 yield attention_workload(dtype, head_size, features)
         yield Workload("add_layer_norm", dtype, None, ("dropout",), partial(_layer_norm, dtype))
         yield Workload("feed_forward", dtype, None, ("gelu",), partial(_activation, dtype))
+        yield Workload("add_rms_norm", dtype, None, ("rms",), partial(_rms_norm, dtype))
+        yield Workload("gated_feed_forward", dtype, None, ("silu",), partial(_gate, dtype))
+        yield Workload("rotary", dtype, None, (), partial(_rotary, dtype))
         yield Workload("linear_cross_entropy", dtype, None, (), partial(_loss, dtype))
 
 

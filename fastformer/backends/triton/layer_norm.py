@@ -24,8 +24,11 @@ class Plan(contract.Plan):
     would trade elements through shared memory.
     """
 
-    def __init__(self, backend: Any, request: contract.Request) -> None:
+    def __init__(
+        self, backend: Any, request: Any, centred: bool = True, weight_offset: float = 0.0
+    ) -> None:
         super().__init__(backend, request)
+        self._centred, self._offset = centred, float(weight_offset) or None
         self._card, self._width = backend.card(request.device), request.width
         self._tiling, self._warps = rows.tiling(request.width, _WIDEST_TILE)
         self._most_parts = rows.most_parts(self._card, self._tiling, self._warps)
@@ -49,13 +52,14 @@ class Plan(contract.Plan):
         tensors = x, residual, weight, bias, out, total, copy
         views = row_views(self._width, VECTOR_BYTES // widest, *tensors)
         dropout = None if seed is None else Dropout(seed, self._threshold)
-        inputs = kernels.Inputs(*views[:3], dropout, self._keep_scale, count, stats)
+        inputs = kernels.Inputs(*views[:3], dropout, self._keep_scale, count, stats, self._offset)
         kernel, programs = kernels.layer_norm_forward, count_tiles(count, tiling.rows)
         arguments: tuple[Any, ...] = (inputs, views[3], self.request.eps, *views[4:])
+        constants: tuple[Any, ...] = (tiling, self._centred)
         if stats is None:
             kernel, programs = kernels.dropout_and_add, programs * tiling.chunks
-            arguments = (inputs, views[5])
-        self._card.launch(Launch(kernel, programs, arguments, (tiling,), self._warps))
+            arguments, constants = (inputs, views[5]), (tiling,)
+        self._card.launch(Launch(kernel, programs, arguments, constants, self._warps))
 
     def backward(
         self,
@@ -79,7 +83,8 @@ class Plan(contract.Plan):
         tensors = x, residual, weight, grad_out, grad_total, grad_x, grad_residual
         views = row_views(self._width, VECTOR_BYTES // incoming.itemsize, *tensors)
         dropout = None if seed is None else Dropout(seed, self._threshold)
-        shared = kernels.Inputs(*views[:3], dropout, self._keep_scale, count, stats), views[3]
+        inputs = kernels.Inputs(*views[:3], dropout, self._keep_scale, count, stats, self._offset)
+        shared = inputs, views[3]
         bands, constants = count_tiles(count, tiling.rows), (tiling, summed)
         row_sums = None
         if stats is not None and tiling.chunks > 1:
@@ -90,5 +95,7 @@ class Plan(contract.Plan):
         partial = self._sums.partial(parts, *vectors)
         arguments = (*shared, views[4], row_sums, *views[5:], *partial, parts)
         kernel, programs = kernels.layer_norm_backward, parts * tiling.chunks
-        self._card.launch(Launch(kernel, programs, arguments, constants, self._warps))
+        self._card.launch(
+            Launch(kernel, programs, arguments, (*constants, self._centred), self._warps)
+        )
         self._sums.finish(parts, partial, *vectors)

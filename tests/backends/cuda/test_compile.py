@@ -8,8 +8,15 @@ import types
 import pytest
 import torch
 
-from fastformer.backends import nvidia, triton
-from fastformer.backends.cuda import cross_entropy, feed_forward, layer_norm, nvrtc
+from fastformer.backends import nvidia, reference, triton
+from fastformer.backends.cuda import (
+    cross_entropy,
+    feed_forward,
+    gated_feed_forward,
+    layer_norm,
+    nvrtc,
+    rotary,
+)
 from fastformer.cli import compile, main
 from tests.backends.cuda.probes import probe
 
@@ -35,17 +42,28 @@ def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
     covered = {(kernel["op"], kernel["dtype"], kernel["head_size"]) for kernel in kernels}
     for dtype in ("float32", "float16"):
         assert {("attention", dtype, size) for size in (32, 64, 128)} <= covered
-        for op in ("add_layer_norm", "feed_forward", "linear_cross_entropy"):
-            assert (op, dtype, None) in covered
+        assert {(op, dtype, None) for op in reference.ops() if op != "attention"} <= covered
 
 
 def test_the_unusual_row_kernels_do_not_spill_either():
     dtype = torch.bfloat16
-    variants = [feed_forward._variant(dtype, "gelu", 1, True), cross_entropy._variant(dtype, 512)]
+    variants = [feed_forward.variant_of(dtype, "gelu", 1, True), cross_entropy._variant(dtype, 512)]
     for run, spans in ((1, 1), (1, 16), (1, 17), (8, 12), (8, 17)):
         variants.append(layer_norm._variant(False, (dtype,) * 7, True, run, spans))
         variants.append(layer_norm._variant(True, (dtype,) * 7, True, run, spans))
     assert [v.name for v in variants if nvrtc.build(v, 60).stack_bytes] == []
+
+
+@pytest.mark.parametrize("architecture", [60, 75])
+def test_nor_do_those_of_llamas_layer(architecture):
+    half, full = torch.float16, torch.float32
+    variants = [gated_feed_forward._variant(full, "gelu", run, True) for run in (1, 4)]
+    variants += [rotary._variant(half, full, full, run, True) for run in (1, 8)]
+    for backward, run, spans in ((False, 4, 3), (True, 1, 16), (True, 4, 17)):
+        variants.append(
+            layer_norm._variant(backward, (full,) * 7, True, run, spans, "add_rms_norm")
+        )
+    assert [v.name for v in variants if nvrtc.build(v, architecture).stack_bytes] == []
 
 
 def test_spills_are_reported():

@@ -20,6 +20,9 @@ from tests.backends.cuda.probes import CPU
 LAYER_NORM = Kind("add_layer_norm", CPU, torch.float32, 0, ("dropout",))
 IN_BLOCK = LAYER_NORM._replace(features=("dropout", "block"))
 FEED_FORWARD = Kind("feed_forward", CPU, torch.float32, 0, ("gelu", "dropout"))
+RMS_NORM = LAYER_NORM._replace(op="add_rms_norm")
+GATED = Kind("gated_feed_forward", CPU, torch.float32, 0, ("silu", "dropout"))
+ROTARY = Kind("rotary", CPU, torch.float32)
 LOSS = Kind("linear_cross_entropy", CPU, torch.float32)
 ATTENTION = Kind("attention", CPU, torch.float32, 32, ("dropout", "bias", "bias_grad"))
 
@@ -70,6 +73,9 @@ def quiet_refusal(kernels, request):
         ("add_layer_norm", 0, ("dropout", "block")),
         ("feed_forward", 0, ("relu", "dropout")),
         ("feed_forward", 0, ("gelu",)),
+        ("add_rms_norm", 0, ("dropout", "block")),
+        ("gated_feed_forward", 0, ("silu", "dropout")),
+        ("rotary", 0, ("interleaved",)),
         ("linear_cross_entropy", 0, ()),
     ],
 )
@@ -88,6 +94,11 @@ def test_right_kernels_pass(op, head_size, features, dtype):
         (IN_BLOCK, "backward", [12]),
         (FEED_FORWARD, "forward", [2]),
         (FEED_FORWARD, "backward", [2, 3, 4]),
+        (RMS_NORM, "forward", [5]),
+        (RMS_NORM, "backward", [8, 9, 10]),
+        (GATED, "forward", [2]),
+        (GATED, "backward", [3, 4]),
+        (ROTARY, "forward", [3]),
         (LOSS, "forward", [0, 4]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,6 +12,7 @@ from fastformer.triton_kernels.view import View
 import fastformer as ff
 from fastformer.backends.triton import BACKEND, launch
 from fastformer.backends.triton.ahead_of_time import Recorder
+from fastformer.ops.rms_norm import add_offset_rms_norm
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -40,8 +41,24 @@ def feed_forwards():
     weights = leaf(20, 4), leaf(20), leaf(4, 20), None
     return sum(
         ff.feed_forward(leaf(3, 4), *weights, activation=name, dropout_p=0.1)
-        for name in ("relu", "gelu_tanh", "silu")
+        for name in ("relu", "gelu_tanh", "silu", "relu_squared")
     )
+
+
+def rms_norms():
+    wide = add_offset_rms_norm(leaf(2, 9000), None, leaf(9000), 1.0, dropout_p=0.1)
+    return wide.sum() + ff.add_rms_norm(leaf(3, 3), leaf(3, 3), None).sum()
+
+
+def gated():
+    weights = leaf(20, 4).detach(), leaf(20, 4), leaf(4, 20).detach()
+    return ff.gated_feed_forward(leaf(3, 4), *weights, activation="gelu", dropout_p=0.1)
+
+
+def rotations():
+    angles, odd = torch.zeros(5, 16), leaf(5, 3).detach()
+    x = torch.zeros(2, 5, 80, dtype=torch.float16, requires_grad=True)
+    return ff.rotary(ff.rotary(x, angles, angles, interleaved=True), odd, odd)
 
 
 def smoothed_loss():
@@ -59,7 +76,17 @@ def views_in(argument):
 
 
 @pytest.mark.parametrize(
-    "call", [attention, wide_layer_norm, narrow_layer_norm, feed_forwards, smoothed_loss]
+    "call",
+    [
+        attention,
+        wide_layer_norm,
+        narrow_layer_norm,
+        feed_forwards,
+        rms_norms,
+        gated,
+        rotations,
+        smoothed_loss,
+    ],
 )
 def test_it_compiles_and_is_as_aligned_as_it_says(monkeypatch, call):
     card = Recorder(80)

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastformer.backends import nvidia
+from fastformer.backends import nvidia, reference
 from fastformer.backends.triton import ahead_of_time, compile_usual_variants, launch
 from fastformer.backends.triton.ahead_of_time import (
     Recorder,
@@ -116,7 +116,7 @@ def test_too_little_shared_memory_is_an_error(monkeypatch):
 def test_the_usual_variants_cover_every_op_dtype_and_head_size():
     found = {(w.op, w.dtype, w.head_size) for w in ahead_of_time.usual_workloads()}
     ops = [("attention", 64), ("attention", 128)]
-    ops += [(op, None) for op in ("add_layer_norm", "feed_forward", "linear_cross_entropy")]
+    ops += [(op, None) for op in reference.ops() if op != "attention"]
     assert found == {(op, dtype, size) for op, size in ops for dtype in (FP16, BF16)}
 
 
@@ -125,7 +125,7 @@ def test_the_listing_of_the_row_kernels(monkeypatch, architecture):
     rowwise = [w for w in ahead_of_time.usual_workloads() if w.dtype == BF16 and not w.head_size]
     monkeypatch.setattr(ahead_of_time, "usual_workloads", lambda: rowwise)
     rows = compile_usual_variants(architecture)
-    assert len({(row["kernel"], row["op"]) for row in rows}) == len(rows) == 7
+    assert len({(row["kernel"], row["op"]) for row in rows}) == len(rows) == 13
     for row in rows:
         assert 16 <= row.pop("registers") <= 255
         assert row.pop("shared_bytes") <= 4096
