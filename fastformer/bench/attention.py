@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
+from fastformer.backends.samples import Dropout, Function, Operands
 from fastformer.bench.lengths import uniform_lengths
-from fastformer.bench.op_workload import PLAIN, Dropout, Function, Operands, OpWorkload
+from fastformer.bench.op_workload import PLAIN, OpWorkload
 
 SDPA = "sdpa"  # whichever kernel torch picks
 _GPU_KERNELS = {

@@ -6,10 +6,9 @@ from itertools import chain, product
 
 import torch
 
-from fastformer.bench import families, host, machine
+from fastformer.bench import families, host, layers, machine
 from fastformer.bench.attention import Attention
 from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertStep
-from fastformer.bench.layers import AddLayerNorm, FeedForward, LinearCrossEntropy
 from fastformer.bench.lengths import Pair, fitted_pair_lengths, fitted_sentence_lengths
 from fastformer.bench.translation import BeamSearch, TransformerStep
 from fastformer.bench.workload import Workload
@@ -45,7 +44,8 @@ def benchmarks(
         emulated = unasked_bf16 and not machine.has_bf16(device)
         full = chain(_ops(dtype, on_gpu), _small(dtype), _models(dtype, on_gpu, sentences, pairs))
         for workload in _quick(dtype, on_gpu) if quick else full:
-            if unasked_bf16 and workload.case not in _CPU_BF16_CASES:
+            has_target = isinstance(workload, layers.RowWise) and workload.has_target
+            if unasked_bf16 and not (has_target or workload.case in _CPU_BF16_CASES):
                 continue
             reason = workload.obstacle()
             if emulated and workload.flops > (0 if quick else _TOLERABLE_EMULATED_FLOPS):
@@ -84,13 +84,7 @@ def _ops(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
     for shape in ((1, 12, 128, 64), (1, 12, 1024, 64), (8, 16, 2048, 128)):
         yield Attention("decoding", dtype, *shape, query_length=1, trains=False)
     yield Attention("long+dropout", dtype, 1, 2, 16384, 64, dropout_p=0.1)
-
-    # A GPU needs more rows to fill it, and to outgrow its cache.
-    rows = 16 if on_gpu else 1
-    yield AddLayerNorm("dropout", dtype, 4096 * rows, 768, dropout_p=0.1)
-    yield AddLayerNorm("no-dropout", dtype, 4096 * rows, 768)
-    yield FeedForward("relu+dropout", dtype, 4096 * rows, 512, 2048, dropout_p=0.1)
-    yield LinearCrossEntropy("smoothing", dtype, 8192 if on_gpu else 2048, 512, 37000, 0.1)
+    yield from layers.workloads("full", dtype, on_gpu)
 
 
 def _models(
@@ -127,19 +121,12 @@ def _small(dtype: torch.dtype) -> Iterator[Workload]:
     yield Attention("small", dtype, 1, 4, 16, 32)
     yield Attention("small+causal", dtype, 4, 4, 32, 32, causal=True)
     yield Attention("small+padding+dropout", dtype, 8, 4, 24, 32, padded=True, dropout_p=0.1)
-    for tokens, width in ((16, 128), (256, 256)):
-        yield AddLayerNorm("small", dtype, tokens, width)
-        yield AddLayerNorm("small+dropout", dtype, tokens, width, dropout_p=0.1)
-        yield FeedForward("small", dtype, tokens, width, 4 * width)
-        yield LinearCrossEntropy("small", dtype, tokens, width, 1000)
+    yield from layers.workloads("small", dtype)
 
 
 def _quick(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
     yield from _main_attention(dtype, _GPU_SHAPES[:2] if on_gpu else _QUICK_CPU_SHAPES)
-    rows = 8 if on_gpu else 1
-    yield AddLayerNorm("dropout", dtype, 4096 * rows, 768, dropout_p=0.1)
-    yield FeedForward("relu+dropout", dtype, 1024 * rows, 512, 2048, dropout_p=0.1)
-    yield LinearCrossEntropy("smoothing", dtype, 1024 * rows, 256, 8000, 0.1)
+    yield from layers.workloads("quick", dtype, on_gpu)
 
 
 def checks(dtype: torch.dtype) -> Iterator[Workload]:
@@ -154,9 +141,4 @@ def checks(dtype: torch.dtype) -> Iterator[Workload]:
     yield replace(base, case="packed+relative-bias", padded=True, packed=True, radius=20)
     yield replace(base, case="d256", batch=1, length=75, head_size=256)
     yield replace(base, case="decoding", query_length=1, trains=False)
-    yield AddLayerNorm("dropout", dtype, 67, 768, dropout_p=0.1)
-    yield AddLayerNorm("no-dropout", dtype, 67, 203)
-    for activation in ("relu", "gelu", "gelu_tanh", "silu"):
-        yield FeedForward(f"{activation}+dropout", dtype, 67, 48, 203, activation, dropout_p=0.1)
-    yield LinearCrossEntropy("unsmoothed", dtype, 67, 48, 1003)
-    yield LinearCrossEntropy("smoothing+ignored", dtype, 67, 48, 1003, 0.1, ignored_share=0.3)
+    yield from layers.workloads("check", dtype)

@@ -2,33 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastformer.backends.samples import Function, Operands
 from fastformer.bench import accuracy
+from fastformer.bench.steps import COMPILED
 from fastformer.bench.workload import OURS, Contender, Verdict, Workload
 
 PLAIN = "plain"
-Function = Callable[..., Tensor]
-Dropout = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Operands:
-    """Every function takes the values of `inputs`, in order."""
-
-    inputs: dict[str, Tensor]
-    grad_out: Tensor | None  # None for a forward pass alone
-    ours: Function
-    formula: Function  # in plain torch ops; also takes `dropout`, a function of one tensor
-    # Which elements `ours` keeps after `seed()`, and how many it could have kept. Dropout depends
-    # only on the seed and the position, so special inputs make the mask visible in the output.
-    find_kept: Callable[[Callable[[], object]], tuple[Tensor, int]] | None = None
-    fused: dict[str, Function] = field(default_factory=dict)  # torch's own kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +37,9 @@ class OpWorkload(Workload):
         operands = self.operands(device)
         plain = partial(operands.formula, dropout=partial(F.dropout, p=self.dropout_p))
         functions: dict[str, Function] = {OURS: operands.ours, PLAIN: plain, **operands.fused}
+        if name == COMPILED:
+            torch.compiler.reset()  # earlier workloads would count against the recompile limit
+            functions[name] = torch.compile(plain, dynamic=False)
         run = _passes(functions[name], list(operands.inputs.values()), operands.grad_out)
         return Contender(run, warm_up=run, heaviest=run)
 

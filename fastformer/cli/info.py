@@ -7,19 +7,16 @@ from typing import Any
 import torch
 
 from fastformer.backends import choice
-from fastformer.bench import catalog, machine, tables
+from fastformer.bench import catalog, layers, machine, tables
 from fastformer.bench.workload import DTYPE_NAMES
 from fastformer.cli import options
 from fastformer.cli.torch_build import build_advice
 
 # Typical calls: the op, its features, and whether torch's own attention could run it.
-_CALLS = {
+_ATTENTION_CALLS = {
     "attention": ("attention", (), True),
     "attention with a mask and dropout": ("attention", ("dropout", "mask"), True),
     "packed_attention": ("attention", ("dropout", "packed"), False),
-    "add_layer_norm": ("add_layer_norm", ("dropout",), False),
-    "feed_forward": ("feed_forward", ("gelu",), False),
-    "linear_cross_entropy": ("linear_cross_entropy", (), False),
 }
 
 
@@ -45,8 +42,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _choices(device: torch.device) -> Iterator[dict[str, Any]]:
+    others = {op: (op, file.USUAL_FEATURES, False) for op, file in layers.described_ops().items()}
     for dtype in catalog.usual_dtypes(device):
-        for call, (op, features, torch_can_run) in _CALLS.items():
+        for call, (op, features, torch_can_run) in (_ATTENTION_CALLS | others).items():
             head_size = 64 if op == "attention" else 0
             backend, reason = choice.choose(
                 "auto", None, torch_can_run, op, device, dtype, head_size, features

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fastformer.backends import reference
 from fastformer.bench import catalog, machine
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -46,4 +47,11 @@ def test_launch_paths_are_stood_in_for_only_without_a_card(monkeypatch):
 
 def test_quick_needs_no_model():
     ops = {workload.op for workload in catalog.benchmarks(CPU, quick=True)}
-    assert ops == {"attention", "add_layer_norm", "feed_forward", "linear_cross_entropy"}
+    assert ops == set(reference.ops())
+
+
+@pytest.mark.parametrize("op", ["add_rms_norm", "gated_feed_forward", "rotary"])
+def test_a_row_with_a_target_is_timed_in_both_dtypes_and_beside_the_compiler(op):
+    rows = [w for w in catalog.benchmarks(CPU) if w.op == op and w.size.startswith("4096x")]
+    assert [w.dtype for w in rows] == [torch.float32, torch.bfloat16]
+    assert {w.baselines(CPU) for w in rows} == {("plain", "torch.compile")}

@@ -6,19 +6,30 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends.samples import sample
 from fastformer.bench import catalog, runner
 from fastformer.bench.attention import Attention
-from fastformer.bench.layers import AddLayerNorm, FeedForward, LinearCrossEntropy
+from fastformer.bench.layers import RowWise
 from fastformer.bench.workload import OURS
 
 CPU = torch.device("cpu")
 BASE = Attention("test", torch.float32, 2, 2, 21, 8)
+
+
+def row_wise(op, *sizes, **options):
+    return RowWise.of(op, sample("test", *sizes, **options), torch.float32)
+
+
 WITH_DROPOUT = [
     replace(BASE, dropout_p=0.1),
-    AddLayerNorm("test", torch.float32, 40, 24, dropout_p=0.1),
-    FeedForward("test", torch.float32, 40, 8, 24, dropout_p=0.1),
+    *(row_wise(op, 40, 24, dropout_p=0.1) for op in ("add_layer_norm", "add_rms_norm")),
+    *(row_wise(op, 40, 8, 24, dropout_p=0.1) for op in ("feed_forward", "gated_feed_forward")),
 ]
-EVERY_OP = [*WITH_DROPOUT, LinearCrossEntropy("test", torch.float32, 40, 8, 24, 0.1)]
+EVERY_OP = [
+    *WITH_DROPOUT,
+    row_wise("linear_cross_entropy", 40, 8, 24, label_smoothing=0.1),
+    row_wise("rotary", 40, 2, 8),
+]
 VARIANTS = [
     *(replace(workload, dropout_p=0) for workload in catalog.checks(torch.float32)),
     replace(BASE, case="causal+padding+bias", causal=True, padded=True, learned_bias=True),
@@ -39,6 +50,19 @@ def test_every_contender_pays_for_dropout(workload):
     for name in (OURS, *workload.baselines(CPU)):
         run = workload.contender(name, CPU).run
         assert not torch.equal(run()[0], run()[0]), name
+
+
+def test_the_stock_formulas_are_hugging_faces():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    norm = row_wise("add_rms_norm", 5, 24).operands(CPU)
+    x, residual, weight = (t.bfloat16() for t in norm.inputs.values())
+    theirs = torch.func.functional_call(llama.LlamaRMSNorm(24), {"weight": weight}, residual + x)
+    assert torch.equal(norm.formula(x, residual, weight, dropout=lambda t: t), theirs)
+
+    turn = row_wise("rotary", 5, 2, 8).operands(CPU)
+    cos, sin = (turn.ours.keywords[name].repeat(1, 1, 2) for name in ("cos", "sin"))
+    x = turn.inputs["x"]
+    assert torch.equal(turn.formula(x, None), llama.apply_rotary_pos_emb(x, x, cos, sin)[0])
 
 
 def test_a_forced_torch_kernel_runs_or_refuses():

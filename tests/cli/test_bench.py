@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends.samples import sample
 from fastformer.bench import catalog, chart, runner
 from fastformer.bench.attention import Attention
-from fastformer.bench.layers import AddLayerNorm
+from fastformer.bench.layers import RowWise
 
 BENCH = ("bench", "--device", "cpu", "--seconds", "0")
 
@@ -19,7 +20,7 @@ def tiny_catalog(monkeypatch):
         Attention("dropout", torch.float32, 1, 2, 24, 8, dropout_p=0.1): None,
         Attention("dropout", torch.bfloat16, 1, 2, 24, 8, dropout_p=0.1): "too slow here",
         Attention("dropout", torch.float32, 1, 2, 48, 8, dropout_p=0.1): None,
-        AddLayerNorm("no-dropout", torch.float32, 8, 16): None,
+        RowWise.of("add_layer_norm", sample("no-dropout", 8, 16), torch.float32): None,
     }
     monkeypatch.setattr(catalog, "benchmarks", lambda *_: plan)
 

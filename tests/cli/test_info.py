@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.backends import choice
+from fastformer.backends import choice, reference
 from fastformer.cli.torch_build import build_advice
 
 CUDA_126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -31,6 +31,7 @@ def test_info_tells_versions_instruction_set_and_back_ends(run):
     assert data["machine"]["versions"]["fastformer"] == ff.__version__
     assert data["machine"]["instruction_set"] == choice.kernels("cpu").instruction_set
     assert {row["backend"] for row in data["backends"] if row["device"] == "cpu"} == {"cpu"}
+    assert {row["call"] for row in data["backends"]} >= set(reference.ops())
 
 
 def test_a_p100_under_a_new_build_gets_the_install_line(run, pretend_card):

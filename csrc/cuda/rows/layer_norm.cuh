@@ -81,10 +81,10 @@ struct LayerNormRow {
 
   static FF_DEVICE void load_weight(LaneFloats& weight, const LayerNormInputs& in, Columns span) {
     span.template load<typename Config::Weight>(in.weight).unpack(weight);
-    FF_EACH_ELEMENT(i) {
-      if constexpr (!Config::kCentred) weight[i] += in.weight_offset;
-      if (!in.weight) weight[i] = 1;
+    if constexpr (!Config::kCentred) {
+      FF_EACH_ELEMENT(i) weight[i] += in.weight_offset;
     }
+    FF_EACH_ELEMENT(i) weight[i] = in.weight ? weight[i] : 1.0f;
   }
 };
 
@@ -226,9 +226,10 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
                             LaneFloats& for_bias) {
       FF_EACH_ELEMENT(i) {
         const float g = t.grad_out[i] * weight[i];
+        plain += g;
         weighted = fmaf(g, t.normalised[i], weighted);
         for_weight[i] = fmaf(t.grad_out[i], t.normalised[i], for_weight[i]);
-        if constexpr (Config::kCentred) plain += g, for_bias[i] += t.grad_out[i];
+        if constexpr (Config::kCentred) for_bias[i] += t.grad_out[i];
       }
     };
     gather(own_terms, own_weight, weight_sums, bias_sums);
@@ -239,7 +240,7 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
       span.template load<float>(started ? p.bias_sums : nullptr, blockIdx.x).unpack(for_bias);
       gather(expand(span, load(span, row)), weight, for_weight, for_bias);
       span.template store<float>(p.weight_sums, blockIdx.x, for_weight);
-      span.template store<float>(p.bias_sums, blockIdx.x, for_bias);
+      if constexpr (Config::kCentred) span.template store<float>(p.bias_sums, blockIdx.x, for_bias);
     });
     const float2 sums =
         Config::kCentred ? block.sum(plain, weighted) : make_float2(0, block.sum(weighted));
@@ -271,7 +272,7 @@ FF_DEVICE void layer_norm_backward(const LayerNormBackwardParams& p) {
     });
   }
   own.template store<float>(p.weight_sums, blockIdx.x, weight_sums);
-  own.template store<float>(p.bias_sums, blockIdx.x, bias_sums);
+  if constexpr (Config::kCentred) own.template store<float>(p.bias_sums, blockIdx.x, bias_sums);
   if constexpr (Config::kExtra) own.template store<float>(p.x_sums, blockIdx.x, x_sums);
 }
 

@@ -20,6 +20,8 @@ from fastformer.backends.reference import layer_norm as contract
 _MAX_WARPS = 16  # of a block
 # Resident on an SM, which leaves a thread 80, 128 and 168 registers.
 _FORWARD_WARPS, _BACKWARD_WARPS, _WIDE_WARPS = 24, 16, 12
+# A backward pass that moves single elements needs more: 168 and 255.
+_BY_ELEMENT_WARPS, _WIDE_BY_ELEMENT_WARPS = 12, 8
 _FORWARD_TYPES = ("X", "Residual", "Weight", "Bias", "Out", "Total", "Copy")
 _BACKWARD_TYPES = ("X", "Residual", "Weight", "GradOut", "GradTotal", "GradX", "GradResidual")
 
@@ -174,9 +176,15 @@ def _variant(
     op: str = contract.OP,
 ) -> Variant:
     direction = "backward" if is_backward else "forward"
-    is_wide = spans > _MAX_WARPS
-    warps = _WIDE_WARPS if is_wide else spans
-    resident = _BACKWARD_WARPS if is_backward or is_wide or run == 1 else _FORWARD_WARPS
+    by_element = is_backward and run == 1
+    is_wide = spans > (_BY_ELEMENT_WARPS if by_element else _MAX_WARPS)
+    if by_element:
+        resident = _WIDE_BY_ELEMENT_WARPS if is_wide else _BY_ELEMENT_WARPS
+    elif is_wide:
+        resident = _WIDE_WARPS
+    else:
+        resident = _BACKWARD_WARPS if is_backward or run == 1 else _FORWARD_WARPS
+    warps = resident if is_wide else spans
     names = zip(_BACKWARD_TYPES if is_backward else _FORWARD_TYPES, dtypes, strict=True)
     members = [f"using {name} = {ELEMENT_TYPES[dtype]};" for name, dtype in names]
     members.append(f"static constexpr int kRun = {run};")

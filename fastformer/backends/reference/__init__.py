@@ -1,7 +1,8 @@
 """What each op computes. Every public file here is an op, and this is the one table of them.
 
 A file has the op's name `OP`, its `Request`, the `Plan` that a back end provides, its plain
-formula, and the `trial` that holds a plan to the formula.
+formula, and the `trial` that holds a plan to the formula. It also describes the calls that `check`
+and `bench` make: see `backends/samples.py`.
 
 The formulas are the `reference` back end: torch ops on any device, in any floating dtype and
 differentiable to any order. They compute half precision in fp32, and use torch's dropout.

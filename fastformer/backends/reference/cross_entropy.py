@@ -5,7 +5,8 @@
 with class weights w, smoothing ε, target t and C classes.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,19 @@ from torch import Tensor
 
 from fastformer.backends import interface
 from fastformer.backends.reference._arithmetic import widen
+from fastformer.backends.samples import (
+    SMALL_SIZES,
+    Cost,
+    Dropout,
+    Function,
+    Operands,
+    Samples,
+    sample,
+)
 from fastformer.backends.trials import Trial, exact, unfilled
 
 OP = "linear_cross_entropy"
+USUAL_FEATURES = ()
 
 
 class Request(NamedTuple):
@@ -87,3 +98,41 @@ def trial(t: Trial) -> None:
     plan.forward(logits, t.place(target), None, row_scale, losses)
     t.compare("the loss", losses, expected)
     t.compare_gradients(expected, row_scale, [leaf], logits=logits)
+
+
+def samples(on_gpu: bool) -> Samples:
+    quick, full = (8192, 8192) if on_gpu else (1024, 2048)
+    return Samples(
+        check=[
+            sample("unsmoothed", 67, 48, 1003),
+            sample("smoothing+ignored", 67, 48, 1003, label_smoothing=0.1, ignored_share=0.3),
+        ],
+        quick=[sample("smoothing", quick, 256, 8000, label_smoothing=0.1)],
+        full=[sample("smoothing", full, 512, 37000, label_smoothing=0.1)],
+        small=[sample("small", *sizes, 1000) for sizes in SMALL_SIZES],
+    )
+
+
+def cost(tokens: int, width: int, classes: int, ignored_share: float = 0.0, **_: Any) -> Cost:
+    return Cost(flops=6 * tokens * (1 - ignored_share) * width * classes)
+
+
+def operands(
+    op: Function,
+    normal: Function,
+    tokens: int,
+    width: int,
+    classes: int,
+    label_smoothing: float = 0.0,
+    ignored_share: float = 0.0,
+) -> Operands:
+    x, weight = normal(tokens, width), normal(classes, width, deviation=width**-0.5)
+    target = torch.randint(classes, (tokens,), device=x.device)
+    target[torch.randperm(tokens)[: round(tokens * ignored_share)]] = -100
+    ours = partial(op, target=target, label_smoothing=label_smoothing)
+
+    def plain(x: Tensor, weight: Tensor, dropout: Dropout) -> Tensor:
+        return F.cross_entropy(F.linear(x, weight), target, label_smoothing=label_smoothing)
+
+    # A loss scale: the gradients of a mean would hide beneath the accuracy rule's floor.
+    return Operands({"input": x, "linear_weight": weight}, x.new_tensor(tokens), ours, plain)

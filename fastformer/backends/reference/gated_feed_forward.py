@@ -1,6 +1,8 @@
 """Three matrix products. The kernel lies before the last: dropout(activation(gate) · up)."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,19 @@ from torch import Tensor
 
 from fastformer.backends import activations, interface
 from fastformer.backends.reference._arithmetic import dropout
+from fastformer.backends.samples import (
+    SMALL_SIZES,
+    Cost,
+    Dropout,
+    Function,
+    Operands,
+    Samples,
+    sample,
+)
 from fastformer.backends.trials import Trial, exact, unfilled
 
 OP = "gated_feed_forward"
+USUAL_FEATURES = ("silu",)
 
 
 class Request(NamedTuple):
@@ -71,3 +83,47 @@ def trial(t: Trial) -> None:
     t.compare("the hidden layer", hidden, expected)
     t.compare("the recomputed hidden layer", again, expected)
     t.compare_gradients(expected, grad_hidden, [leaf], projected=grad)
+
+
+def samples(on_gpu: bool) -> Samples:
+    tokens, widths = 4096 * (16 if on_gpu else 1), (576, 1536)  # SmolLM2-135M's
+    return Samples(
+        check=[
+            sample("silu+dropout", 67, 48, 203, dropout_p=0.1),
+            sample("gelu_tanh", 67, 48, 264, activation="gelu_tanh"),
+        ],
+        quick=[sample("silu", tokens // 4, *widths)],
+        full=[sample("silu", tokens, *widths, has_target=True)],
+        small=[sample("small", tokens, width, 3 * width) for tokens, width in SMALL_SIZES],
+    )
+
+
+def cost(tokens: int, width: int, hidden: int, **_: Any) -> Cost:
+    return Cost(flops=18 * tokens * width * hidden)
+
+
+def operands(
+    op: Function,
+    normal: Function,
+    tokens: int,
+    width: int,
+    hidden: int,
+    activation: str = "silu",
+    dropout_p: float = 0.0,
+) -> Operands:
+    x, grad_out = normal(tokens, width), normal(tokens, width)
+    w_gate, w_up = (normal(hidden, width, deviation=width**-0.5) for _ in range(2))
+    w_down = normal(width, hidden, deviation=hidden**-0.5)
+    ours = partial(op, activation=activation, dropout_p=dropout_p)
+
+    def plain(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, dropout: Dropout) -> Tensor:
+        gate = activations.FUNCTIONS[activation](F.linear(x, w_gate))
+        return F.linear(dropout(gate * F.linear(x, w_up)), w_down)
+
+    def find_kept(seed: Callable[[], object]) -> tuple[Tensor, int]:
+        ones = x.new_ones(hidden, 1)
+        seed()
+        return ours(x.new_ones(tokens, 1), ones, ones, ones[:, 0].diag()) != 0, tokens * hidden
+
+    inputs = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    return Operands(inputs, grad_out, ours, plain, find_kept)

@@ -1,6 +1,7 @@
 """LayerNorm(residual + dropout(x)) over the last axis."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,19 @@ from torch import Tensor
 
 from fastformer.backends import interface
 from fastformer.backends.reference._arithmetic import dropout, widen
+from fastformer.backends.samples import (
+    SMALL_SIZES,
+    Cost,
+    Dropout,
+    Function,
+    Operands,
+    Samples,
+    sample,
+)
 from fastformer.backends.trials import Trial, exact, unfilled
 
 OP = "add_layer_norm"
+USUAL_FEATURES = ("dropout",)
 
 
 class Request(NamedTuple):
@@ -137,3 +148,48 @@ def try_norm(t: Trial, request: Any, norm: Callable[..., Tensor], has_bias: bool
     if copy is not None:
         t.compare("the output's copy", copy, expected)
     t.compare_gradients(expected, grad_out, leaves, x=dx, residual=dr, weight=dw, bias=db, row=sums)
+
+
+def samples(on_gpu: bool) -> Samples:
+    # A GPU needs more rows to fill it, and to outgrow its cache.
+    quick, full = (8 * 4096, 16 * 4096) if on_gpu else (4096, 4096)
+    return Samples(
+        check=[sample("dropout", 67, 768, dropout_p=0.1), sample("no-dropout", 67, 203)],
+        quick=[sample("dropout", quick, 768, dropout_p=0.1)],
+        full=[sample("dropout", full, 768, dropout_p=0.1), sample("no-dropout", full, 768)],
+        small=[
+            sample(case, *sizes, dropout_p=p)
+            for sizes in SMALL_SIZES
+            for case, p in (("small", 0.0), ("small+dropout", 0.1))
+        ],
+    )
+
+
+def cost(tokens: int, width: int, dropout_p: float = 0.0) -> Cost:
+    """Each pass reads both addends. Without dropout, the two share one gradient."""
+    return Cost(elements_moved=(8 if dropout_p else 7) * tokens * width)
+
+
+def operands(op: Function, normal: Function, tokens: int, width: int, **options: Any) -> Operands:
+    def stock(total: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(total, (width,), weight, bias)
+
+    return norm_operands(partial(op, **options), stock, normal, tokens, width, "weight", "bias")
+
+
+def norm_operands(
+    ours: Function, stock: Function, normal: Function, tokens: int, width: int, *parameters: str
+) -> Operands:
+    """`stock` takes the sum and the parameters."""
+    x, residual, grad_out = (normal(tokens, width) for _ in range(3))
+    affine = {name: normal(width) for name in parameters}
+
+    def plain(x: Tensor, residual: Tensor, *affine: Tensor, dropout: Dropout) -> Tensor:
+        return stock(residual + dropout(x), *affine)
+
+    def find_kept(seed: Callable[[], object]) -> tuple[Tensor, int]:
+        seed()
+        _, total = ours(torch.ones_like(x), torch.zeros_like(x), *affine.values(), return_sum=True)
+        return total != 0, x.numel()
+
+    return Operands({"x": x, "residual": residual, **affine}, grad_out, ours, plain, find_kept)

@@ -1,15 +1,19 @@
 """RMSNorm(residual + dropout(x)) over the last axis: LayerNorm with the mean taken as zero."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastformer.backends import interface
 from fastformer.backends.reference import layer_norm
+from fastformer.backends.reference._arithmetic import widen
+from fastformer.backends.samples import SMALL_SIZES, Function, Operands, Samples, sample
 from fastformer.backends.trials import Trial
 
 OP = "add_rms_norm"
+USUAL_FEATURES = ()
 
 
 class Request(NamedTuple):
@@ -52,3 +56,26 @@ def trial(t: Trial) -> None:
     layer_norm.try_norm(
         t, request, lambda x, r, w, _: formula(x, r, w, 0.0, eps, offset)[0], has_bias=False
     )
+
+
+def samples(on_gpu: bool) -> Samples:
+    tokens, width = 4096 * (16 if on_gpu else 1), 576  # SmolLM2-135M's
+    return Samples(
+        check=[sample("dropout", 67, 768, dropout_p=0.1), sample("no-dropout", 67, 203)],
+        quick=[sample("no-dropout", tokens, width)],
+        full=[sample("no-dropout", tokens, width, has_target=True)],
+        small=[sample("small", *sizes) for sizes in SMALL_SIZES],
+    )
+
+
+cost = layer_norm.cost
+
+
+def operands(op: Function, normal: Function, tokens: int, width: int, **options: Any) -> Operands:
+    def stock(total: Tensor, weight: Tensor) -> Tensor:
+        """The steps of Hugging Face's Llama."""
+        wide = widen(total)
+        scale = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return weight * (wide * scale).to(total.dtype)
+
+    return layer_norm.norm_operands(partial(op, **options), stock, normal, tokens, width, "weight")

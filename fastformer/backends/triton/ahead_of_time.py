@@ -4,31 +4,22 @@ The ordinary launch code runs on tensors with no memory, so what lands in Triton
 what a real call will ask for.
 """
 
+import importlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastformer.backends.reference import (
-    attention,
-    cross_entropy,
-    feed_forward,
-    gated_feed_forward,
-    layer_norm,
-    rms_norm,
-    rotary,
-)
+from fastformer.backends import reference
+from fastformer.backends.reference import attention
 from fastformer.backends.triton import TritonBackend
 from fastformer.backends.triton.launch import INTERPRETED, Card, Launch, registers_and_spills
 
 _DTYPES = (torch.float16, torch.bfloat16)
 _HEAD_SIZES = (64, 128)
 _ATTENTION_FEATURES = (("mask", "dropout"), ("packed", "dropout"), ("mask", "bias", "dropout"))
-_WIDTH, _CLASSES = 768, 30522  # BERT-base
-_LLAMA_WIDTH = 2048  # Llama 3.2 1B
 
 
 class Workload(NamedTuple):
@@ -110,48 +101,14 @@ def attention_workload(
     return Workload("attention", dtype, head_size, features, run)
 
 
-def _layer_norm(dtype: torch.dtype, card: Card) -> None:
-    """As under autocast, where the residual stream and the parameters stay in fp32."""
-    x, stream = _empty(dtype, 64, _WIDTH), _empty(torch.float32, 64, _WIDTH)
-    weight, stats = _empty(torch.float32, _WIDTH), _empty(torch.float32, 64, 2)
-    plan = _plan(card, layer_norm.Request(_META, dtype, _WIDTH, 0.1, 1e-5, in_block=True))
-    seed = _empty(torch.int64, 1)
-    plan.forward(x, stream, weight, weight, seed, stream, None, stats, x)
-    plan.backward(x, stream, weight, seed, stats, False, stream, None, x, stream, *[weight] * 3)
-
-
-def _activation(dtype: torch.dtype, card: Card) -> None:
-    wide, bias = _empty(dtype, 64, 4 * _WIDTH), _empty(torch.float32, 4 * _WIDTH)
-    plan = _plan(card, feed_forward.Request(_META, dtype, 4 * _WIDTH, "gelu", 0.0))
-    plan.forward(wide, None, wide)
-    plan.backward(wide, None, wide, wide, bias)
-
-
-def _rms_norm(dtype: torch.dtype, card: Card) -> None:
-    x, weight = _empty(dtype, 64, _LLAMA_WIDTH), _empty(dtype, _LLAMA_WIDTH)
-    stats = _empty(torch.float32, 64, 2)
-    plan = _plan(card, rms_norm.Request(_META, dtype, _LLAMA_WIDTH, 0.0, 1e-6, in_block=True))
-    plan.forward(x, x, weight, None, None, x, x, stats, None)
-    plan.backward(x, None, weight, None, stats, True, x, x, x, None, weight, None, None)
-
-
-def _gate(dtype: torch.dtype, card: Card) -> None:
-    width = 4 * _LLAMA_WIDTH
-    projected, hidden = _empty(dtype, 64, 2 * width), _empty(dtype, 64, width)
-    plan = _plan(card, gated_feed_forward.Request(_META, dtype, width, "silu", 0.0))
-    plan.forward(projected, None, hidden)
-    plan.backward(projected, None, hidden, projected, hidden)
-
-
-def _rotary(dtype: torch.dtype, card: Card) -> None:
-    x, angles = _empty(dtype, 1, 64, 32, 64), _empty(dtype, 1, 64, 1, 32)
-    _plan(card, rotary.Request(_META, dtype, 64, 32, False)).forward(x, angles, angles, x, False)
-
-
-def _loss(dtype: torch.dtype, card: Card) -> None:
-    logits, per_row = _empty(dtype, 64, _CLASSES), _empty(torch.float32, 64)
-    plan = _plan(card, cross_entropy.Request(_META, dtype, _CLASSES, -100, 0.0))
-    plan.forward(logits, _empty(torch.int64, 64), None, per_row, per_row)
+def _row_workload(op: str, dtype: torch.dtype) -> Workload:
+    """The op's file gives a `usual_request`, and can `rehearse` its plan on empty tensors."""
+    file = importlib.import_module(f"{__package__}.{reference.file_of(op)}")
+    request = file.usual_request(_META, dtype)
+    features = tuple(feature for feature in request.kind().features if feature != "block")
+    return Workload(
+        op, dtype, None, features, lambda card: file.rehearse(_plan(card, request), _empty)
+    )
 
 
 def usual_workloads() -> Iterator[Workload]:
@@ -159,12 +116,7 @@ def usual_workloads() -> Iterator[Workload]:
         for head_size in _HEAD_SIZES:
             for features in _ATTENTION_FEATURES:
                 yield attention_workload(dtype, head_size, features)
-        yield Workload("add_layer_norm", dtype, None, ("dropout",), partial(_layer_norm, dtype))
-        yield Workload("feed_forward", dtype, None, ("gelu",), partial(_activation, dtype))
-        yield Workload("add_rms_norm", dtype, None, ("rms",), partial(_rms_norm, dtype))
-        yield Workload("gated_feed_forward", dtype, None, ("silu",), partial(_gate, dtype))
-        yield Workload("rotary", dtype, None, (), partial(_rotary, dtype))
-        yield Workload("linear_cross_entropy", dtype, None, (), partial(_loss, dtype))
+        yield from (_row_workload(op, dtype) for op in reference.ops() if op != "attention")
 
 
 def compile_workload(workload: Workload, architecture: int) -> list[Any]:

@@ -1,7 +1,9 @@
 """Launches triton_kernels/cross_entropy.py."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference import cross_entropy as contract
@@ -31,3 +33,12 @@ class Plan(contract.Plan):
         view = View(logits, (), VECTOR_BYTES // logits.itemsize if aligned else 1)
         arguments = (view, target, class_weight, row_scale, losses, *self._options)
         self._card.launch(Launch(cross_entropy, losses.numel(), arguments, (_BLOCK,), _WARPS))
+
+
+def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
+    return contract.Request(device, dtype, 30522, -100, 0.0)  # BERT
+
+
+def rehearse(plan: Plan, empty: Callable[..., Tensor]) -> None:
+    logits, per_row = empty(plan.request.dtype, 64, plan.request.classes), empty(torch.float32, 64)
+    plan.forward(logits, empty(torch.int64, 64), None, per_row, per_row)

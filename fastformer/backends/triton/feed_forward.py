@@ -1,7 +1,9 @@
 """Launches triton_kernels/activation.py."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference import feed_forward as contract
@@ -53,3 +55,14 @@ class Plan(contract.Plan):
         dropout = None if seed is None else Dropout(seed, self._threshold)
         inputs = Inputs(source, dropout, self._keep_scale, count)
         return count_tiles(count, self._tiling.rows), (inputs, *targets)
+
+
+def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
+    return contract.Request(device, dtype, 3072, "gelu", 0.0)  # BERT-base
+
+
+def rehearse(plan: Plan, empty: Callable[..., Tensor]) -> None:
+    dtype, width = plan.request.dtype, plan.request.width
+    wide = empty(dtype, 64, width)
+    plan.forward(wide, None, wide)
+    plan.backward(wide, None, wide, wide, empty(torch.float32, width))

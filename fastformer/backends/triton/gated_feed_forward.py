@@ -1,7 +1,9 @@
 """Launches the gated kernels of triton_kernels/activation.py."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference import gated_feed_forward as contract
@@ -46,3 +48,14 @@ class Plan(contract.Plan):
         arguments = kernels.Inputs(source, dropout, self._keep_scale, count), *others
         programs = count_tiles(count, tiling.rows) * tiling.chunks
         self._card.launch(Launch(kernel, programs, arguments, *self._choices))
+
+
+def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
+    return contract.Request(device, dtype, 8192, "silu", 0.0)  # Llama 3.2 1B
+
+
+def rehearse(plan: Plan, empty: Callable[..., Tensor]) -> None:
+    dtype, width = plan.request.dtype, plan.request.width
+    projected, hidden = empty(dtype, 64, 2 * width), empty(dtype, 64, width)
+    plan.forward(projected, None, hidden)
+    plan.backward(projected, None, hidden, projected, hidden)

@@ -1,7 +1,9 @@
 """Launches triton_kernels/layer_norm.py."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference import layer_norm as contract
@@ -99,3 +101,20 @@ class Plan(contract.Plan):
             Launch(kernel, programs, arguments, (*constants, self._centred), self._warps)
         )
         self._sums.finish(parts, partial, *vectors)
+
+
+def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
+    return contract.Request(device, dtype, 768, 0.1, 1e-5, in_block=True)  # BERT-base
+
+
+def rehearse(plan: Plan, empty: Callable[..., Tensor]) -> None:
+    """As under autocast, where the residual stream and the parameters stay in fp32."""
+    dtype, width = plan.request.dtype, plan.request.width
+    x, stream = empty(dtype, 64, width), empty(torch.float32, 64, width)
+    weight, stats, seed = (
+        empty(torch.float32, width),
+        empty(torch.float32, 64, 2),
+        empty(torch.int64, 1),
+    )
+    plan.forward(x, stream, weight, weight, seed, stream, None, stats, x)
+    plan.backward(x, stream, weight, seed, stats, False, stream, None, x, stream, *[weight] * 3)

@@ -1,8 +1,10 @@
 """Launches triton_kernels/rotary.py."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference import rotary as contract
@@ -36,3 +38,13 @@ class Plan(contract.Plan):
         programs = count_tiles(count, tiling.rows) * tiling.chunks
         constants = tiling, copied, interleaved
         self._card.launch(Launch(rotary, programs, arguments, constants, self._warps))
+
+
+def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
+    return contract.Request(device, dtype, 64, 32, False)  # Llama 3.2 1B
+
+
+def rehearse(plan: Plan, empty: Callable[..., Tensor]) -> None:
+    _, dtype, size, pairs, _ = plan.request
+    x, angles = empty(dtype, 1, 64, 32, size), empty(dtype, 1, 64, 1, pairs)
+    plan.forward(x, angles, angles, x, False)

@@ -48,7 +48,7 @@ def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
 def test_the_unusual_row_kernels_do_not_spill_either():
     dtype = torch.bfloat16
     variants = [feed_forward.variant_of(dtype, "gelu", 1, True), cross_entropy._variant(dtype, 512)]
-    for run, spans in ((1, 1), (1, 16), (1, 17), (8, 12), (8, 17)):
+    for run, spans in ((1, 1), (1, 12), (1, 16), (1, 17), (8, 12), (8, 17)):
         variants.append(layer_norm._variant(False, (dtype,) * 7, True, run, spans))
         variants.append(layer_norm._variant(True, (dtype,) * 7, True, run, spans))
     assert [v.name for v in variants if nvrtc.build(v, 60).stack_bytes] == []
@@ -59,7 +59,7 @@ def test_nor_do_those_of_llamas_layer(architecture):
     half, full = torch.float16, torch.float32
     variants = [gated_feed_forward._variant(full, "gelu", run, True) for run in (1, 4)]
     variants += [rotary._variant(half, full, full, run, True) for run in (1, 8)]
-    for backward, run, spans in ((False, 4, 3), (True, 1, 16), (True, 4, 17)):
+    for backward, run, spans in ((False, 4, 3), (True, 1, 12), (True, 4, 17)):
         variants.append(
             layer_norm._variant(backward, (full,) * 7, True, run, spans, "add_rms_norm")
         )

@@ -20,7 +20,7 @@ def emulated(emulate, monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["forward", "reverse"])
-@pytest.mark.parametrize("width", [256, 264, 4096, 4104, 6145])
+@pytest.mark.parametrize("width", [256, 264, 3073, 4096, 4104, 6145])
 def test_layer_norm_where_spans_and_blocks_end(emulated, emulate, order, width):
     emulate(order=order)
     inputs = calls.layer_norm_inputs(emulated, 11 if width > 1000 else 150, width)
