@@ -1,12 +1,13 @@
 """Reads a layer's dataflow as a block: its row of attribute paths. No family is known by name.
 
     layer     = step ...
-    step      = [norm] (x + [dropout] body([norm] x))
+    step      = [norm] (x + [dropout] [norm] body([norm] x))
     body      = attention | feed_forward
-    attention = linear(merge(registered attention(heads(linear) × 3, mask)))
+    attention = linear(merge(registered attention([rotated] [norm] heads(linear) × 3, mask)))
+    feed_forward = linear([dropout] (activation(linear) [* linear]))
 
-That is BERT's layer, BART's, ViT's and GPT-2's. Another kind of body is one more function in
-`_BODIES`. Each takes the body's last node, and gives its spec and the node that it starts from.
+That is BERT's layer, BART's, ViT's, GPT-2's, Llama's and Gemma's. Another kind of body is one more
+function in `_BODIES`. Each takes the body's last node, and gives its spec and its first node.
 """
 
 import functools
@@ -21,15 +22,25 @@ from transformers.pytorch_utils import Conv1D, apply_chunking_to_forward
 
 from fastformer.backends import activations
 from fastformer.blocks import leaves
-from fastformer.blocks.spec import Attention, Block, Dropout, FeedForward, Rate, Step
-from fastformer.huggingface import heads
+from fastformer.blocks.spec import (
+    Attention,
+    Block,
+    Dropout,
+    FeedForward,
+    GatedFeedForward,
+    Rate,
+    Step,
+)
+from fastformer.huggingface import heads, rotations
 from fastformer.huggingface.internals import (
     IMPLEMENTATION_ATTRIBUTE,
     IMPLEMENTATION_PROPERTY,
     only_passes_on,
 )
 from fastformer.huggingface.support import NAME
-from fastformer.structure.links import link_of, number_at
+from fastformer.nn import norms
+from fastformer.structure.conditions import Path
+from fastformer.structure.links import gate_of, link_of, number_at
 from fastformer.structure.symbolic import Node, Rules, Trace, Unknown
 
 leaves.LINEARS[Conv1D] = True
@@ -42,9 +53,10 @@ activations.NAMES |= {
 }
 
 Slot = int | str  # an argument's position or keyword
+Body = Attention | FeedForward | GatedFeedForward
 
 # The keywords with which `attention_forward` computes more than a block's attention.
-_EXTRAS = {"position_bias", "softcap", "s_aux", "sinks", "indices", "block_indices"}
+_EXTRAS = {"position_bias", "s_aux", "sinks", "indices", "block_indices"}
 _EXTRAS |= {"output_attentions"}
 
 
@@ -56,6 +68,7 @@ class Attending(NamedTuple):
     memory: Slot | None
     causal: bool | None  # None leaves it to the module
     keywords: tuple[tuple[str, Slot], ...]  # the layer's arguments that it hands on
+    rotating: rotations.Rotating | None
 
 
 class Row(NamedTuple):
@@ -117,7 +130,7 @@ def row_of(trace: Trace, result: Any) -> Row:
         node.args[0],
         own[0],
         cross[0] if cross else None,
-        tuple(dict.fromkeys([own[0].module, *map(trace.index, trace.entered)])),
+        tuple(dict.fromkeys([own[0].module, *map(trace.index, trace.entered + reader.head_norms)])),
         len(rest) if type(result) is tuple else None,
         bool(trace.dtypes_ruled_out),
     )
@@ -139,22 +152,24 @@ class _Reader:
         self.attending: list[Attending] = []
         self.attention_calls: list[Node] = []
         self.linears: list[str] = []
+        self.head_norms: list[Path] = []  # a hook would see their axes in another order
 
     def step(self, node: Any) -> tuple[Step, Node]:
-        post, node = self.optional(node, _is_norm)
+        post, node = self.norm(node)
         _require(isinstance(node, Node) and node.op == "add")
         # The residual is the older of the two.
         order = [*self.trace.inputs.values(), *self.trace.operations]
         _require(all(isinstance(each, Node) and each in order for each in node.args))
         residual, update = sorted(node.args, key=order.index)
         dropout, update = self.dropout(update)
+        inner, update = self.norm(update)
         found = next(filter(None, (read(self, update) for read in _BODIES)), None)
         if found is None:
             raise Unknown("the layer has another kind of body")
         body, start = found
-        pre, start = (None, start) if start is residual else self.optional(start, _is_norm)
+        pre, start = (None, start) if start is residual else self.norm(start)
         _require(start is residual)
-        return Step(body, pre, post, dropout), residual
+        return Step(body, pre, post, dropout, inner), residual
 
     def optional(self, node: Any, fits: Callable[[Any], bool]) -> tuple[str | None, Any]:
         """The path of the submodule that made this node, and its input; or None and the node."""
@@ -163,6 +178,16 @@ class _Reader:
                 if not keywords and isinstance(module, nn.Module) and fits(module):
                     return ".".join(path), x
         return None, node
+
+    def norm(self, node: Any) -> tuple[str | None, Any]:
+        path, x = self.optional(node, _is_norm)
+        norm: Any = path and self.module(path)
+        if isinstance(norm, nn.Module) and norms.kind_of(norm):  # which tells blocks of its class
+            _require(len(norm.weight.shape) == 1)  # type: ignore[arg-type]
+        return path, x
+
+    def module(self, path: str) -> Any:
+        return self.trace.modules.get(tuple(path.split(".")))
 
     def linear(self, node: Any) -> tuple[str, Any]:
         path, x = self.optional(node, _is_linear)
@@ -177,9 +202,13 @@ class _Reader:
                 return rate, x
         return self.optional(node, lambda module: isinstance(module, nn.Dropout))
 
-    def feed_forward(self, node: Any) -> tuple[FeedForward, Node] | None:
+    def feed_forward(self, node: Any) -> tuple[Body, Node] | None:
         second, node = self.linear(node)
         dropout, node = self.dropout(node)
+        if gate := gate_of(node):
+            _require(all(_is_linear(self.module(path)) for path in gate.inputs))
+            self.linears += gate.inputs
+            return GatedFeedForward(gate.inputs, gate.activation, second, dropout), gate.x
         activation, node = link_of(node) or (None, node)
         if activation is None or isinstance(activation, Rate):
             return None
@@ -199,14 +228,28 @@ class _Reader:
         _require(isinstance(module, Node) and module.op == "part")
         _require(module.args[0] in self.trace.entered)
 
+        turn = rotations.call_behind(*tensors[:2])
+        if turn is not None:
+            tensors[:2] = turn.args[1:3]
         split = [heads.split(self.trace, tensor) for tensor in tensors]
         query, key, value = split
-        _require(key.factor is value.factor is None and len({s.size for s in split}) == 1)
+        _require(
+            key.factor is value.factor is None and len({number_at(s.size) for s in split}) == 1
+        )
+        _require(value.norm is None)
+        head_norms = None
+        if query.norm is not None or key.norm is not None:
+            head_norms = self.head_norm(query.norm), self.head_norm(key.norm)
         groups = heads.projections(self.trace, [each.projected for each in split])
         inputs, sources = zip(*map(self.linear, groups), strict=True)
         x, memory = sources[0], sources[-1]
         _require(all(source is memory for source in sources[1:]))
 
+        _require(memory is x or (turn is None and head_norms is None))
+        rotating = turn and rotations.read(self.trace, turn, self.trace.pin(query.size))
+
+        softcap = keywords.pop("softcap", None)
+        _require(softcap is None or (number_at(softcap) and self.trace.pin(softcap) > 0))
         scale = keywords.pop("scaling", None)
         if query.factor is not None:
             _require(type(scale) is float and scale == 1)
@@ -225,12 +268,24 @@ class _Reader:
                 None if memory is x else _slot(memory),
                 self.trace.pin(causal) if isinstance(causal, Node) else causal,
                 _handed_on(keywords),
+                rotating,
             )
         )
         path = number_at(rate)
         dropout = None if path is None else Rate(path, ".".join(module.args[0]))
         scale = number_at(scale) or scale
-        return Attention(inputs, output, query.size, dropout, scale, memory is not x), x
+        extras = head_norms, rotating and rotating.pairing, number_at(softcap)
+        size = ".".join(query.size.args[0])
+        return Attention(inputs, output, size, dropout, scale, memory is not x, *extras), x
+
+    def head_norm(self, path: str | None) -> str:
+        """Only one that is known to read the last axis alone can take the heads in any order."""
+        norm = path and self.module(path)
+        if path is None or norm is None or not (norms.kind_of(norm) or type(norm) in leaves.NORMS):
+            raise Unknown("the heads go through another kind of module")
+        _require(norm.weight is not None and norm.weight.dim() == 1)
+        self.head_norms.append(tuple(path.split(".")))
+        return path
 
     def require_ours(self, function: Node) -> None:
         match function:
@@ -249,7 +304,7 @@ class _Reader:
         _require(self.trace.pin_property(name, IMPLEMENTATION_ATTRIBUTE) == NAME)
 
 
-_BODIES: tuple[Callable[[_Reader, Any], tuple[Attention | FeedForward, Node] | None], ...] = (
+_BODIES: tuple[Callable[[_Reader, Any], tuple[Body, Node] | None], ...] = (
     _Reader.attention,
     _Reader.feed_forward,
 )
@@ -262,6 +317,10 @@ def _slot(node: Any) -> Slot:
 
 def _handed_on(keywords: Mapping[str, Any]) -> tuple[tuple[str, Slot], ...]:
     """Attention ignores the rest, which are constants and settings."""
-    nodes = {name: value for name, value in keywords.items() if value not in (None, True, False)}
-    settings = [name for name, node in nodes.items() if isinstance(node, int) or number_at(node)]
-    return tuple((name, _slot(node)) for name, node in nodes.items() if name not in settings)
+    return tuple((name, _slot(node)) for name, node in keywords.items() if not _is_setting(node))
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, Node) and value.op == "part":
+        value = value.args[1]
+    return value is None or isinstance(value, (int, float))

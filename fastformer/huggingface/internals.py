@@ -46,11 +46,28 @@ def recorded_outputs() -> dict[str, Any]:
     return collector.get() or {}
 
 
+def plain_function(function: Any) -> Any:
+    """Where `kernels` is installed, a function that a Hub kernel may stand in for is a module."""
+    forward = getattr(type(function), "forward", None)
+    if inspect.isfunction(forward) and _is_of_kernels(forward, "forward"):
+        return inspect.getclosurevars(forward).nonlocals.get("func")
+    return function
+
+
+def _is_of_kernels(function: Any, name: str) -> bool:
+    return (
+        function.__globals__["__name__"].startswith("kernels.")
+        and function.__code__.co_name == name
+    )
+
+
 def only_passes_on(wrapper: Any, keywords: Mapping[str, Any]) -> bool:
     """Whether it is a wrapper of transformers' that changes nothing about this call.
 
     A layer's checkpointing is done by its outermost wrapper, before any `forward` is read.
     """
+    if _is_of_kernels(wrapper, "new_forward"):
+        return True
     if not wrapper.__globals__["__name__"].startswith("transformers."):
         return False
     if wrapper.__code__.co_name == "forward_with_checkpointing":

@@ -24,6 +24,7 @@ from fastformer.structure.matcher import Matcher
 
 _ROWS = Matcher("forward", families.RULES, families.row_of)
 _CHUNKS = Matcher("feed_forward_chunk", families.RULES, chains.chain_of)
+_TABLES = "position_embeddings"
 
 
 class WholeLayer(chains.Twin):
@@ -54,6 +55,9 @@ class WholeLayer(chains.Twin):
                 context = _with_memory(layout, x, row.cross, modules[row.cross.module], arguments)
             elif layout is not None:
                 context = Context(layout)
+        if context is not None and (rotating := row.own.rotating) is not None:
+            rotation = rotating.of_call(arguments[rotating.tables], x)
+            context = rotation and context._replace(rotation=rotation)
         if context is None:
             return super().forward(*args, **kwargs)
         out = run(row.block, self, x, context)
@@ -94,11 +98,12 @@ def swap_layers(root: nn.Module) -> list[str]:
 
 
 def _is_block(layer: nn.Module) -> bool:
-    """Whether it is one in its simplest call: with tokens, and None for whatever else it needs."""
+    """Whether it is one in its simplest call: with tokens, any rotary tables, and else None."""
     if not inspect.ismethod(layer.forward):
         return False
-    args = (..., *[None] * (count_inputs(layer.forward) - 1))
-    return _ROWS.match(layer, args, {}) is not None
+    names, count = list(inspect.signature(layer.forward).parameters), count_inputs(layer.forward)
+    args = (..., *[... if name == _TABLES else None for name in names[1:count]])
+    return _ROWS.match(layer, args, {_TABLES: ...} if _TABLES in names[count:] else {}) is not None
 
 
 def _has_gain(module: nn.Module) -> bool:

@@ -84,14 +84,14 @@ class Chain(Twin):
 
 class Sequential(Twin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not _is_worth_a_look(args):
+        if kwargs or len(args) != 1 or not is_worth_a_look(args):
             return super().forward(*args, **kwargs)
         return run(list(self._modules.values()), args)
 
 
 def parts_of(module: nn.Module, matcher: Matcher[Links], args: tuple[Any, ...]) -> list[Any] | None:
     """What this call passes its tensor through, or None if it is left to the stock method."""
-    match = matcher.match_tensors(module, len(args)) if _is_worth_a_look(args) else None
+    match = matcher.match_tensors(module, len(args)) if is_worth_a_look(args) else None
     if match is None:
         return None
     found, modules = match
@@ -106,7 +106,7 @@ def resolve(module: nn.Module, link: Link | Plus) -> Any:
     return find(module, link) if isinstance(link, str) else link
 
 
-def _is_worth_a_look(args: tuple[Any, ...]) -> bool:
+def is_worth_a_look(args: tuple[Any, ...]) -> bool:
     if not args or any(type(each) is not Tensor for each in args) or not shortcuts.are_open():
         return False
     return torch.compiler.is_compiling() or args[0].numel() >= FEWEST_ELEMENTS

@@ -11,7 +11,7 @@ from functools import partial
 
 from torch import nn
 
-from fastformer.nn import chains, shortcuts
+from fastformer.nn import chains, gates, norms, shortcuts
 from fastformer.nn.restoring import restore_for_scripting
 from fastformer.nn.swapping import assign, fuse
 
@@ -35,6 +35,10 @@ def swap_leaves(root: nn.Module, undo: ExitStack) -> list[str]:
                 swapped[module] = type(module).__name__
                 fused_dropouts.update(part for part in parts if isinstance(part, nn.Dropout))
                 _parts(module)  # under its new class, for a compiler to find
+        elif (leaf := _leaf_twin(module)) and fuse(module, {type(module): leaf}):
+            swapped[module] = type(module).__name__
+            fused_dropouts.update(module.modules())
+            _leaf_twin(module)  # under its new class, for a compiler and for blocks to find
         elif isinstance(module, chains.Twin):
             fused_dropouts.update(module.modules())
 
@@ -53,6 +57,15 @@ def count_inputs(method: Callable[..., object]) -> int:
     """How many positional arguments a bound method cannot do without."""
     parameters = inspect.signature(method).parameters.values()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _leaf_twin(module: nn.Module) -> type | None:
+    kind = type(module)
+    if not (isinstance(module, chains.Twin) or kind is nn.RMSNorm or _can_be_subclassed(kind)):
+        return None
+    if module._modules:
+        return gates.GatedNet if gates.is_gated_net(module) else None
+    return norms.RMSNorm if norms.kind_of(module) else None
 
 
 def _parts(module: nn.Module) -> list[object] | None:

@@ -3,6 +3,8 @@
 Unlike the public ops, these stand in for code that had derivatives of every order.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +63,14 @@ def fits_feed_forward(x: Any, first: Any, activation: Any, second: Any) -> bool:
         return False
     if w1.dim() != 2 or w2.dim() != 2 or (x.shape[-1], w2.shape[1]) != (w1.shape[1], w1.shape[0]):
         return False
+    biases = (first.bias, w1.shape[:1]), (second.bias, w2.shape[:1])
+    return can_multiply(x, (w1, w1.shape), (w2, w2.shape), *biases)
+
+
+def can_multiply(x: Tensor, *shaped: tuple[Tensor | None, tuple[int, ...]]) -> bool:
+    """Whether each weight or bias has the shape beside it, and suits a product with `x`."""
     casts = autocast_dtype(x.device) is not None
-    for tensor, shape in (
-        (w1, w1.shape),
-        (w2, w2.shape),
-        (first.bias, w1.shape[:1]),
-        (second.bias, w2.shape[:1]),
-    ):
+    for tensor, shape in shaped:
         if tensor is not None and not (
             type(tensor) in (Tensor, nn.Parameter)
             and (tensor.shape, tensor.device, tensor.layout) == (shape, x.device, torch.strided)
@@ -81,9 +84,17 @@ def expand_and_contract(x: Tensor, first: Any, activation: Any, second: Any) -> 
     name, x = leaves.activation_name(activation), autocast(x, autocast_dtype(x.device))
     tensors: Any = x, leaves.weight_of(first), first.bias, leaves.weight_of(second), second.bias
     assert name is not None
-    out = feed_forward(*tensors, activation=name)
+    return with_any_order(feed_forward(*tensors, activation=name), partial(_net, name), *tensors)
+
+
+def _net(activation: str, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any) -> Tensor:
+    return F.linear(activations.FUNCTIONS[activation](F.linear(x, w1, b1)), w2, b2)
+
+
+def with_any_order(out: Tensor, formula: Callable[..., Tensor], *tensors: Any) -> Tensor:
+    """`out`, which a fused op made of `tensors`, with the further derivatives of `formula`."""
     if out.requires_grad and not torch.compiler.is_compiling():
-        return _AnyOrder.apply(out, name, *tensors)
+        return _AnyOrder.apply(out, formula, *tensors)
     return out
 
 
@@ -91,8 +102,8 @@ class _AnyOrder(torch.autograd.Function):
     """Hands an ordinary gradient to the fused op, and a recorded or batched one to torch's ops."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, activation: str, *tensors: Tensor) -> Tensor:
-        ctx.activation = activation
+    def forward(ctx: Any, out: Tensor, formula: Any, *tensors: Tensor) -> Tensor:
+        ctx.formula = formula
         ctx.save_for_backward(*tensors)
         return out.detach()  # not a view, so it can be changed in place
 
@@ -100,14 +111,12 @@ class _AnyOrder(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         recorded = torch.is_grad_enabled()
         if not recorded and not torch._C._functorch.is_legacy_batchedtensor(grad):
-            return grad, *[None] * 6
+            return grad, *[None] * (len(ctx.needs_input_grad) - 1)
         needed = ctx.needs_input_grad[2:]
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
             # Views, so that a weight's gradient leaves out any earlier use of that weight.
             tensors: Any = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
-            cast: Any = [t if t is None else t.to(grad.dtype) for t in tensors]
-            hidden = activations.FUNCTIONS[ctx.activation](F.linear(*cast[:3]))
-            out = F.linear(hidden, *cast[3:])
+            out = ctx.formula(*(t if t is None else t.to(grad.dtype) for t in tensors))
         wanted = [t for t, is_needed in zip(tensors, needed, strict=True) if is_needed]
         grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=recorded))
         return None, None, *[next(grads) if is_needed else None for is_needed in needed]

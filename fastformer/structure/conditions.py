@@ -18,6 +18,7 @@ class Conditions(NamedTuple):
     stored: list[tuple[int, str, str, Any]]  # an attribute, a key of its `vars`, and the value
     methods: list[tuple[type, str, Any]]
     inherited: list[tuple[int, str]]  # methods that the module itself must not replace
+    functions: list[tuple[dict[str, Any], str, Any]]  # globals, which libraries patch
 
     def check(self, root: nn.Module) -> list[Any] | None:
         """The modules by index, if all holds. This runs on every call, so it calls no function."""
@@ -48,5 +49,8 @@ class Conditions(NamedTuple):
                 return None
         for index, name in self.inherited:
             if name in modules[index].__dict__:
+                return None
+        for scope, name, function in self.functions:
+            if scope.get(name) is not function:
                 return None
         return modules

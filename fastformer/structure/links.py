@@ -1,8 +1,8 @@
-"""Reads the simplest things in a dataflow: calls that take one tensor and give one."""
+"""Reads the simplest things in a dataflow: calls that take one tensor and give one, and gates."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,6 +29,39 @@ def link_of(node: Any) -> tuple[Link, Node] | None:
                 return activations.FUNCTIONS["gelu_tanh"], x
             if not keywords and any(function is known for known in activations.NAMES):
                 return None if isinstance(function, type) else (function, x)
+    return None
+
+
+class Gate(NamedTuple):
+    """activation(gate(x)) * up(x)."""
+
+    inputs: tuple[str, ...]  # those two modules, or one that gives both side by side
+    activation: str | Callable[[Tensor], Tensor]
+    x: Node
+
+
+def gate_of(node: Any) -> Gate | None:
+    if not (isinstance(node, Node) and node.op == "mul"):
+        return None
+    for activated, up in (node.args, node.args[::-1]):
+        activation, gate = link_of(activated) or (None, None)
+        if activation is None or isinstance(activation, Rate):
+            continue
+        match gate, up:
+            case Node("item", (halves, 0)), Node("item", (same, 1)) if halves is same:
+                match link_of(_halved(halves)):
+                    case (str(both), x):
+                        return Gate((both,), activation, x)
+        match link_of(gate), link_of(up):
+            case (str(first), x), (str(second), same) if x is same:
+                return Gate((first, second), activation, x)
+    return None
+
+
+def _halved(node: Node) -> Node | None:
+    match node:
+        case Node("call", (Node("attribute", (whole, "chunk")), 2, *axis), keywords):
+            return whole if [*axis, *keywords.values()] == [-1] else None
     return None
 
 

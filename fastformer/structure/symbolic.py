@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fastformer.structure.conditions import ABSENT, Conditions, Path
 
@@ -44,6 +44,7 @@ class Node:
     | size           | the tensor, the axis                                                 |
     | call           | the callee, its arguments                                            |
     | attribute      | the object, the name                                                 |
+    | slice          | the start, the stop, the step                                        |
     | item, add, ... | the operands                                                         |
     """
 
@@ -57,18 +58,19 @@ class Rules(NamedTuple):
     # Whether a decorator's wrapper, given these keywords, only calls what it wraps.
     is_transparent: Callable[[Any, Mapping[str, Any]], bool] = lambda wrapper, keywords: False
     stand_ins: Mapping[Any, Callable[..., Any]] = {}  # called on symbols, for global functions
+    enters_functions: bool = False  # are global Python functions read too?
 
 
 class Trace:
     def __init__(self, root: nn.Module, rules: Rules) -> None:
-        self.rules, self.conditions = rules, Conditions([], [], [], [], [], [])
+        self.rules, self.conditions = rules, Conditions([], [], [], [], [], [], [])
         self.modules: dict[Path, nn.Module] = {(): root}  # in the order of their indices
         self.entered: list[Path] = []
         self.inputs: dict[int | str, Node] = {}
         self.operations: list[Node] = []
         self.dtypes_ruled_out: list[Node] = []  # the `t.dtype == dtype` that were taken for false
 
-    def run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, method: str | FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, in nodes. Each argument but None, True and False becomes an input."""
 
         def given(slot: int | str, value: Any) -> Any:
@@ -80,7 +82,10 @@ class Trace:
         try:
             keywords = {name: given(name, value) for name, value in kwargs.items()}
             positional = itertools.starmap(given, enumerate(args))
-            result = _nodes(self.call_method((), method, *positional, **keywords))
+            if isinstance(method, str):
+                result = _nodes(self.call_method((), method, *positional, **keywords))
+            else:
+                result = _nodes(self._isolated(method)(*positional, **keywords))
         except Exception as error:  # the method's own, too: stock will raise it
             raise Unknown(error) from error
         used, pending = set(), [result, self.dtypes_ruled_out]
@@ -152,6 +157,12 @@ class Trace:
                 _note(self.entered, path)
                 _note(self.conditions.inherited, (self.index(path), "forward"))
                 return self.call_method(path, "forward", *args, **kwargs)
+        if (
+            self.rules.enters_functions
+            and callee.op == "global"
+            and isinstance(callee.args[0], FunctionType)
+        ):
+            return self._isolated(callee.args[0])(*args, **kwargs)
         return self.record("call", callee, *args, **kwargs)
 
     def call_method(self, path: Path, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,6 +188,9 @@ class Trace:
             raise Unknown("the method has state of its own")
         real = vars(builtins) | function.__globals__
         scope = {name: self.outer(real[name]) for name in _globals_of(code) if name in real}
+        for name in scope:
+            if isinstance(real[name], (FunctionType, nn.Module)):
+                self.conditions.functions.append((function.__globals__, name, real[name]))
         copy = FunctionType(code, scope | {"__builtins__": {}}, None, function.__defaults__)
         copy.__kwdefaults__ = keywords
         return copy
@@ -225,6 +239,9 @@ class Symbol:
     def __getitem__(self, index: Any) -> "Symbol":
         return self._trace.record("item", self, index)
 
+    def __neg__(self) -> "Symbol":
+        return self._trace.record("neg", self)
+
     def __iter__(self) -> Iterator["Symbol"]:
         """Only `a, b = symbol`, where the assignment tells how many there are."""
         frame = sys._getframe(1)
@@ -248,16 +265,27 @@ class Symbol:
 
 def _operation(name: str, swapped: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(symbol: Symbol, other: Any) -> Any:
-        if name not in ("add", "mul") and symbol._node.op == "part" and type(other) in _CONSTANTS:
-            return getattr(operator, name)(symbol._trace.pin(symbol._node), other)
-        return symbol._trace.record(name, *((other, symbol) if swapped else (symbol, other)))
+        trace, operands = symbol._trace, (other, symbol) if swapped else (symbol, other)
+        if all(map(_is_setting, operands)):
+            values = (trace.pin(each._node) if type(each) is Symbol else each for each in operands)
+            return getattr(operator, name)(*values)
+        if name == "eq" and symbol._node.op == "global":  # as `x.dtype in (...)` may ask
+            operands = other, symbol
+        return trace.record(name, *operands)
 
     return method
 
 
-for _name in ("add", "mul", "eq", "ne", "lt", "le", "gt", "ge"):
+def _is_setting(operand: Any) -> bool:
+    if type(operand) is Symbol and operand._node.op == "part":
+        operand = operand._node.args[1]
+    return type(operand) in _CONSTANTS
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow")
+for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Symbol, f"__{_name}__", _operation(_name))
-for _name in ("add", "mul"):
+for _name in _ARITHMETIC:
     setattr(Symbol, f"__r{_name}__", _operation(_name, swapped=True))
 
 
@@ -277,7 +305,13 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
 
 
 def _nodes(value: Any) -> Any:
-    return tree_map_only(Symbol, operator.attrgetter("_node"), value)
+    return tree_map(_node, value)
+
+
+def _node(leaf: Any) -> Any:
+    if type(leaf) is slice:
+        return Node("slice", _nodes((leaf.start, leaf.stop, leaf.step)))
+    return leaf._node if type(leaf) is Symbol else leaf
 
 
 def _note(entries: list[Any], entry: Any) -> None:
