@@ -246,7 +246,7 @@ class _Reader:
         _require(all(source is memory for source in sources[1:]))
 
         _require(memory is x or (turn is None and head_norms is None))
-        rotating = turn and rotations.read(self.trace, turn, self.trace.pin(query.size))
+        rotating = rotations.read(self.trace, turn, self.trace.pin(query.size)) if turn else None
 
         softcap = keywords.pop("softcap", None)
         _require(softcap is None or (number_at(softcap) and self.trace.pin(softcap) > 0))
@@ -274,13 +274,13 @@ class _Reader:
         path = number_at(rate)
         dropout = None if path is None else Rate(path, ".".join(module.args[0]))
         scale = number_at(scale) or scale
-        extras = head_norms, rotating and rotating.pairing, number_at(softcap)
+        extras = head_norms, rotating.pairing if rotating else None, number_at(softcap)
         size = ".".join(query.size.args[0])
         return Attention(inputs, output, size, dropout, scale, memory is not x, *extras), x
 
     def head_norm(self, path: str | None) -> str:
         """Only one that is known to read the last axis alone can take the heads in any order."""
-        norm = path and self.module(path)
+        norm = self.module(path or "")
         if path is None or norm is None or not (norms.kind_of(norm) or type(norm) in leaves.NORMS):
             raise Unknown("the heads go through another kind of module")
         _require(norm.weight is not None and norm.weight.dim() == 1)

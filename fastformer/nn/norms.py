@@ -141,7 +141,7 @@ def _holds_in_each_dtype(module: nn.Module, kind: NormKind) -> bool:
                 trials.scattered(2, width).to(dtype),
             )
             vars(stand_in)["weight"] = weight
-            owner = super(RMSNorm, stand_in) if isinstance(module, RMSNorm) else stand_in
+            owner: Any = super(RMSNorm, stand_in) if isinstance(module, RMSNorm) else stand_in
             try:
                 out = owner.forward(x)
             except (RuntimeError, TypeError):
