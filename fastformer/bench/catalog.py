@@ -97,6 +97,7 @@ def _models(
     yield BertFineTuning("sentences", dtype, 32, sentences=sentences)
     yield BertPreTraining("full", dtype, 16, 128)
     yield from (families.FamilyStep.of(case, dtype, sentences) for case in families.CASES)
+    yield from families.FullStep.each(dtype)
 
     yield TransformerStep("random", dtype, 128, pairs=pairs)
     yield TransformerStep("sorted", dtype, 128, pairs=pairs, by_length=True)

@@ -10,12 +10,13 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from fastformer.bench.bert import SORTED
 from fastformer.bench.lengths import Batch, typical_batches
-from fastformer.bench.steps import STOCK
+from fastformer.bench.steps import COMPILED, STOCK
 from fastformer.bench.translation import TransformerStep
-from fastformer.bench.users_model import OTHER_BATCH, TEXT_BATCH, UsersModelStep
+from fastformer.bench.users_model import NO_FLAGS, OTHER_BATCH, TEXT_BATCH, UsersModelStep
 from fastformer.bench.workload import Contender
 
 _LORA = "+lora"  # of rank 8, on every projection
@@ -71,6 +72,8 @@ UNPADDED = {
     "whisper-tiny": Family("whisper", "SpeechSeq2Seq", 1, 4, 51865, _both_stacks(384, 6, 1536)),
 }
 CASES = (*TEXT, f"smollm2-135m{_LORA}", f"qwen3-0.6b{_LORA}", *UNPADDED)
+FULL_CASES = ("smollm2-135m", "modernbert-base", f"qwen3-0.6b{_LORA}")
+WHOLE = {"whole-smollm2": TEXT["smollm2-135m"]._replace(layers=30)}  # for its peak memory
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,40 @@ class FamilyStep(UsersModelStep):
         return typical_batches(self.sentences, self.batch, 1, name == SORTED)
 
 
+@dataclass(frozen=True)
+class FullStep(FamilyStep):
+    """Rows of one length, so that no gain comes from padding. Nobody fills a key-value cache."""
+
+    op = "full_step"
+
+    @staticmethod
+    def each(dtype: torch.dtype) -> list["FullStep"]:
+        steps = [FullStep(case, dtype, 2, sentences=(512,)) for case in FULL_CASES]
+        return steps + [FullStep(case + _LORA, dtype, 4, sentences=(512,)) for case in WHOLE]
+
+    @property
+    def size(self) -> str:
+        return super().size.replace("-", f"x{self.sentences[0]}-", 1)
+
+    def baselines(self, device: torch.device) -> tuple[str, ...]:
+        return (STOCK,) if self.case.removesuffix(_LORA) in WHOLE else (STOCK, COMPILED, NO_FLAGS)
+
+    def build(self, name: str, device: torch.device) -> nn.Module:
+        model: Any = super().build(name, device)
+        model.config.use_cache = False
+        if name == COMPILED:
+            torch.compiler.reset()  # earlier workloads would count against the recompile limit
+            for layer in model.modules():
+                if type(layer).__name__.endswith(("DecoderLayer", "EncoderLayer")):
+                    layer.compile(dynamic=False)
+        return model
+
+    def _batches(self, name: str) -> list[Batch]:
+        return [self.sentences * self.batch]
+
+
 def _family(case: str) -> Family:
-    return (TEXT | UNPADDED)[case.removesuffix(_LORA)]
+    return (TEXT | UNPADDED | WHOLE)[case.removesuffix(_LORA)]
 
 
 @functools.lru_cache(maxsize=1)

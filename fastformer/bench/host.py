@@ -12,14 +12,16 @@ import fastformer as ff
 from fastformer.bench import counting, stand_ins, steps
 from fastformer.bench.accuracy import Comparison
 from fastformer.bench.bert import BertFineTuning, BertShape, BertStep
+from fastformer.bench.lengths import Batch
 from fastformer.bench.machine import cpu_kernels
 from fastformer.bench.steps import STOCK, TrainingStep
 from fastformer.bench.translation import TransformerStep
+from fastformer.bench.users_model import UsersModelStep
 from fastformer.bench.workload import OURS, Contender, Outcome, Verdict, Workload
 from fastformer.models import TransformerConfig
 
 BERTS = ("accelerate", "bert")  # Hugging Face's under `ff.accelerate`, and that of `ff.models`
-MODELS = (*BERTS, "transformer")
+MODELS = (*BERTS, "llama", "transformer")
 
 _WIDTH, _VOCABULARY = 8, 16
 _NARROW_BERT = BertShape(12, _WIDTH, 1, _VOCABULARY)
@@ -54,7 +56,7 @@ class _Host(Workload):
         return stand_ins.run(self.path if self.is_stood_in else "cpu", measure)
 
     def obstacle(self) -> str | None:
-        if self.model in BERTS and importlib.util.find_spec("transformers") is None:
+        if self.model != "transformer" and importlib.util.find_spec("transformers") is None:
             return "needs transformers: pip install 'fastformer[huggingface]'"
         if not (self.is_stood_in or torch.cuda.is_available() or cpu_kernels().instruction_sets):
             return "needs the CPU extension"
@@ -112,8 +114,24 @@ class HostStep(_Host):
     def _step(self) -> TrainingStep:
         if self.model == "transformer":
             return TransformerStep("", self.dtype, 2, ((4, 4), (2, 2)), config=_NARROW_TRANSFORMER)
+        if self.model == "llama":
+            return _TwoRows("", self.dtype, 2, _narrow_llama(), (4, 2))
         kind = BertStep if self.model == "accelerate" else BertFineTuning
         return kind("", self.dtype, 2, 4, padded=True, model=_NARROW_BERT)
+
+
+class _TwoRows(UsersModelStep):
+    def _batches(self, name: str) -> list[Batch]:
+        return [self.sentences]
+
+
+def _narrow_llama() -> Any:
+    import transformers
+
+    sizes: dict[str, Any] = {"hidden_size": _WIDTH, "intermediate_size": 4 * _WIDTH}
+    sizes |= {"num_hidden_layers": 12, "num_attention_heads": 1, "vocab_size": _VOCABULARY}
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False))
 
 
 @dataclass(frozen=True)

@@ -32,3 +32,15 @@ def test_a_family_is_checked_packed_and_timed(monkeypatch):
     assert result.status == "passed"
     assert set(result.measurements) == {"fastformer", "stock", "stock-sorted"}
     assert "3 of 3 attention calls are packed" in result.remark
+
+
+def test_a_full_step_has_no_padding_and_runs_whole_layers(monkeypatch):
+    pytest.importorskip("peft")
+    narrow = families.Family("qwen3", "CausalLM", 1, 2, 99, families._sizes(16, 32, 16, head_dim=2))
+    monkeypatch.setitem(families.WHOLE, "narrow-whole", narrow)
+    workload = families.FullStep("narrow-whole+lora", torch.float32, 2, sentences=(6,))
+    result = runner.benchmark(workload, CPU, 0)
+    assert result.status == "passed"
+    assert workload.name.endswith("2x6-1of2-layers")
+    assert "6.0 real tokens a row, padded to 6.0" in result.remark
+    assert "× rotary" in result.remark
