@@ -58,3 +58,26 @@ def test_the_trainer_gives_stocks_losses(kind, head, tmp_path, monkeypatch, caps
         run_example(monkeypatch, tmp_path, "--model", tmp_path, "--steps", 3, example=example)
     assert {call.op for call in calls} >= {"packed_attention", "linear_cross_entropy"}
     assert float(capsys.readouterr().out.split("in 3 losses: ")[1].split()[0]) < 1e-4
+
+
+def test_lora_learns_a_folder_of_text(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "not"]
+    model, out = tmp_path / "model", tmp_path / "adapter"
+    transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(model)
+    build("llama", "ForCausalLM").save_pretrained(model)
+    options = tmp_path, "--model", model, "--out", out, "--device", "cpu", "--steps", 10
+    example = EXAMPLE.with_name("finetune_lora.py")
+    for complaint in ("holds no .txt file", "has 182 tokens, and these settings need 2304"):
+        with pytest.raises(SystemExit):
+            run_example(monkeypatch, *options, example=example)
+        assert complaint in capsys.readouterr().err
+        (tmp_path / "text.txt").write_text("not good bad\n" * 60)
+
+    run_example(monkeypatch, *options, "--length", 12, example=example)
+    report = capsys.readouterr().out
+    before, after = (float(report.split()[place]) for place in (2, 4))
+    assert after < before - 0.05
+    assert "calls of rotary on cpu" in report
+    assert "10 calls of linear_cross_entropy on cpu" in report
+    assert (out / "adapter_model.safetensors").is_file()
