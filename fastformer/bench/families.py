@@ -65,7 +65,7 @@ TEXT = {
     "qwen3-0.6b": Family("qwen3", "CausalLM", 1, 28, 151936, _QWEN3),
     "bart-base": Family("bart", "Seq2SeqLM", 1, 6, 50265, _both_stacks(768, 12, 3072)),
     "marian": Family("marian", "Seq2SeqLM", 2, 6, 58101, _MARIAN),
-    "t5-small": Family("t5", "Seq2SeqLM", 2, 6, 32128, {}),
+    "t5": Family("t5", "Seq2SeqLM", 2, 6, 32128, {}),
 }
 UNPADDED = {
     "vit-base": Family("vit", "ImageClassification", 3, 12, 0, _BASE),

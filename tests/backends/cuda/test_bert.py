@@ -68,5 +68,6 @@ def test_the_launches_and_synchronisations_of_a_step(monkeypatch):
     with ff.use_backend("cuda"), profile(activities=[ProfilerActivity.CPU]) as step:
         model(**inputs).loss.backward()
     waits = Counter(e.name for e in step.events() if e.name.removeprefix("aten::") in WAITING_OPS)
-    assert launches == {"attention": 6, "add_layer_norm": 12, "feed_forward": 6}
+    # The emulator has CPU tensors, whose embeddings get our dropout: two more than on a card.
+    assert launches == {"attention": 6, "add_layer_norm": 12 + 2, "feed_forward": 6}
     assert waits == {"aten::_local_scalar_dense": 1}
