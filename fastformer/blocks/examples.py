@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 
 # Their forward hooks hold something for each example: activations, or the adapter that it uses.
 _PACKAGES = ("backpack", "fastDP", "opacus", "peft", "private_transformers")
-_is_module = partial(is_not, None)  # a container's truth would be its length
+_is_module: Any = partial(is_not, None)  # a container's truth would be its length
 
 
 def descendants(root: nn.Module) -> list[nn.Module]:

@@ -19,6 +19,7 @@ from fastformer.backends.reference.attention import (
     formula_with_weights,
     packed_formula_for_export,
 )
+from fastformer.ops import direct
 from fastformer.ops.arguments import contiguous, draw_seed
 from fastformer.ops.checking import watcher
 from fastformer.ops.exporting import is_exporting
@@ -91,6 +92,8 @@ def prepare(
     scored = example.query, example.key, example.bias, example.relative_bias
     keep_remainder = dtype != torch.float32 and any(map(_needs_grad, scored))
     constants = (*options, keep_remainder, caller, plan)
+    if eager and _is_usual(example):
+        return _direct(caller, plan, options, example.query, keep_remainder)
 
     def run(inputs: Inputs) -> Tensor:
         seed = draw_seed(options.dropout_p, request.device) if options.dropout_p else None
@@ -98,6 +101,41 @@ def prepare(
         return forward(*inputs[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
 
     return run
+
+
+def _is_usual(inputs: Inputs) -> bool:
+    return (
+        all(t is None for t in (*inputs[_BIAS:_SEED], inputs.relative_bias))
+        and all(_needs_grad(t) and t.is_contiguous() and t.numel() for t in inputs[:3])
+        and inputs.value.shape[-1] == inputs.query.shape[-1]
+    )
+
+
+def _direct(
+    caller: str, plan: Any, options: Options, query: Tensor, keep_remainder: bool
+) -> Callable[[Inputs], Tensor]:
+    name, rate, device, rows = plan.backend.name, options.dropout_p, query.device, query.shape[:-1]
+    absent, empty_like = (None,) * (_SEED - _BIAS), torch.empty_like
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Any, ...]:
+        choice.trace_kernel(caller, name)
+        seed = draw_seed(rate, device) if rate else None
+        out, stats = empty_like(query), query.new_empty(*rows, 2, dtype=torch.float32)
+        results = out, empty_like(out) if keep_remainder else None, stats
+        plan.forward(Inputs(query, key, value, mask, *absent, seed), *results)
+        return out, query, key, value, mask, seed, *results
+
+    def backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:
+        grads = *map(empty_like, saved[:3]), None
+        plan.backward(Inputs(*saved[:4], *absent, saved[4]), *saved[5:], grad, *grads, None)
+        return grads
+
+    def general_backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:
+        inputs = *saved[:4], *absent, saved[4], 0, 0
+        return BACKWARD(*inputs, *options, *saved[5:], None, grad, False, False, plan)[:4]
+
+    attend = direct.differentiable(forward, backward, general_backward)
+    return lambda inputs: attend(*inputs[:4])
 
 
 def _outgrows_formula(inputs: Inputs) -> bool:

@@ -49,7 +49,8 @@ def _signature(check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -
     except RuntimeError:  # sparse, nested, or a wrapper with no storage
         return None
     device = tensors[0].device
-    return (*facts, autocast_dtype(device), choice.settings(device))
+    half = autocast_dtype(device) if torch._C._is_any_autocast_enabled() else None
+    return (*facts, half, choice.settings(device))
 
 
 def describe(tensors: Iterable[Any]) -> tuple[Any, ...] | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
-from fastformer.ops import arguments, subclasses
+from fastformer.ops import arguments, direct, subclasses
 from fastformer.ops.operator import Operator, Outputs
 
 
@@ -93,6 +93,16 @@ class Norm:
         forward, plan = self._forward.bind(
             eager, chosen.backend, request, (x, residual, weight, bias)
         )
+        given = [t for t in (x, residual, weight, bias) if t is not None]
+        is_usual = eager and all(t.is_contiguous() and t.dtype == x.dtype for t in given)
+        if (
+            is_usual
+            and x.numel()
+            and x.requires_grad
+            and torch.is_grad_enabled()
+            and not return_sum
+        ):
+            return self._direct(plan, options, x, residual, weight, bias)
 
         def run(*tensors: Any) -> Any:
             seed = arguments.draw_seed(dropout_p, request.device)
@@ -100,6 +110,35 @@ class Norm:
             return results[:2] if return_sum else results[0]
 
         return run
+
+    def _direct(
+        self, plan: Any, options: tuple[float, ...], x: Tensor, *others: Tensor | None
+    ) -> Callable[..., Tensor]:
+        op, name, rate, device = self._op, plan.backend.name, options[0], x.device
+        rows, width, dtype = x.numel() // x.shape[-1], x.shape[-1], x.dtype
+        adds, scales, shifts = (t is not None and t.requires_grad for t in others)
+        is_apart = adds and rate > 0  # or x and the residual share a gradient
+
+        def forward(x: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+            choice.trace_kernel(op, name)
+            seed = arguments.draw_seed(rate, device) if rate else None
+            out, stats = torch.empty_like(x), x.new_empty(rows, 2, dtype=torch.float32)
+            plan.forward(x, residual, weight, bias, seed, out, None, stats, None)
+            return out, x, residual, weight, seed, stats
+
+        def backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:
+            dx = torch.empty_like(grad)
+            dr = torch.empty_like(grad) if is_apart else None
+            dw = grad.new_empty(width) if scales else None
+            db = grad.new_empty(width) if shifts else None
+            plan.backward(*saved, False, grad, None, dx, dr, dw, db, None)
+            return dx, dx if adds and not is_apart else dr, dw, db
+
+        def general_backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:
+            dtypes = [dtype if needed else None for needed in (True, adds, scales, shifts)]
+            return self._backward(*saved, grad, None, *options, False, plan, *dtypes)
+
+        return direct.differentiable(forward, backward, general_backward)
 
     def _request(self, x: Tensor, options: tuple[float, ...]) -> Any:
         named = dict(zip(self._options, options, strict=True))
