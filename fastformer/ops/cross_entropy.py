@@ -83,6 +83,7 @@ def _check(
     early = reduction != "none" and torch.is_grad_enabled()
     wanted = [early and t is not None and t.requires_grad for t in differentiable]
     forward: Any = None
+    plan: Any = None
     if chosen.is_kernel():
         forward, plan = FORWARD.bind(eager, chosen.backend, request, differentiable)
 
