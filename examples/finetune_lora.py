@@ -33,7 +33,6 @@ def train(model: torch.nn.Module, rows: torch.Tensor, steps: int, batch_size: in
     progress = trange(steps, unit="step")
     for _ in progress:
         ids = rows[torch.randint(len(rows), (batch_size,))]
-        # A layer that fills a cache is not fused whole.
         loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)

@@ -31,7 +31,7 @@ from fastformer.blocks.spec import (
     Rate,
     Step,
 )
-from fastformer.huggingface import heads, rotations
+from fastformer.huggingface import caches, heads, rotations
 from fastformer.huggingface.internals import (
     IMPLEMENTATION_ATTRIBUTE,
     IMPLEMENTATION_PROPERTY,
@@ -56,7 +56,7 @@ Slot = int | str  # an argument's position or keyword
 Body = Attention | FeedForward | GatedFeedForward
 
 # The keywords with which `attention_forward` computes more than a block's attention.
-_EXTRAS = {"position_bias", "s_aux", "sinks", "indices", "block_indices"}
+_EXTRAS = {"s_aux", "sinks", "indices", "block_indices"}
 _EXTRAS |= {"output_attentions"}
 
 
@@ -69,6 +69,8 @@ class Attending(NamedTuple):
     causal: bool | None  # None leaves it to the module
     keywords: tuple[tuple[str, Slot], ...]  # the layer's arguments that it hands on
     rotating: rotations.Rotating | None
+    caching: caches.Caching | None
+    bias: Slot | None  # T5's, for the tokens' positions
 
 
 class Row(NamedTuple):
@@ -79,8 +81,10 @@ class Row(NamedTuple):
     own: Attending
     cross: Attending | None
     bypassed: tuple[int, ...]  # the modules that the block does not call: self-attention first
-    nones: int | None  # how many follow the tokens, if the layer returns a tuple
+    rest: tuple[Slot | None, ...] | None  # what follows the tokens, if the layer returns a tuple
     clamps_half: bool  # it does more to float16 tokens
+    # It casts in a way of its own unless these modules' weights have the tokens' dtype.
+    casts_for: tuple[int, ...]
 
 
 def _is_linear(module: Any) -> bool:
@@ -111,28 +115,31 @@ RULES = Rules(_is_read_through, only_passes_on, {apply_chunking_to_forward: _in_
 def row_of(trace: Trace, result: Any) -> Row:
     """Raises `Unknown` if the layer is no block."""
     node, *rest = result if type(result) is tuple and result else (result,)
-    reader, out = _Reader(trace), node
+    reader = _Reader(trace)
     steps: list[Step] = []
+    sums = []
     while not (isinstance(node, Node) and node.op == "input"):
+        sums.append(node)
         step, node = reader.step(node)
         steps.insert(0, step)
 
     own = [each for each in reader.attending if each.memory is None]
     cross = [each for each in reader.attending if each.memory is not None]
     _require(len(own) == 1 and len(cross) <= 1 and len(set(reader.linears)) == len(reader.linears))
-    for each in rest:  # attention weights, which are None unless someone asks for them
-        _require(each is None or (each.op == "item" and each.args[1] == 1))
-        _require(each is None or each.args[0] in reader.attention_calls)
-    for test in trace.dtypes_ruled_out:
-        _require(test.args[0].args[0] is out and test.args[1].args[0] is torch.float16)
+    _require(own[0].caching is None or (isinstance(steps[0].body, Attention) and not cross))
+    clamps = [test for test in trace.dtypes_ruled_out if test.op == "eq"]
+    for test in clamps:
+        _require(test.args[0].args[0] in sums and test.args[1].args[0] is torch.float16)
+    casts_for = [reader.cast_for(test) for test in trace.dtypes_ruled_out if test.op == "ne"]
     return Row(
         _shared_block(tuple(steps)),
         node.args[0],
         own[0],
         cross[0] if cross else None,
         tuple(dict.fromkeys([own[0].module, *map(trace.index, trace.entered + reader.head_norms)])),
-        len(rest) if type(result) is tuple else None,
-        bool(trace.dtypes_ruled_out),
+        tuple(map(reader.returned, rest)) if type(result) is tuple else None,
+        bool(clamps),
+        tuple(map(trace.index, casts_for + reader.rms_norms)),
     )
 
 
@@ -152,6 +159,7 @@ class _Reader:
         self.attending: list[Attending] = []
         self.attention_calls: list[Node] = []
         self.linears: list[str] = []
+        self.rms_norms: list[Path] = []
         self.head_norms: list[Path] = []  # a hook would see their axes in another order
 
     def step(self, node: Any) -> tuple[Step, Node]:
@@ -171,6 +179,21 @@ class _Reader:
         _require(start is residual)
         return Step(body, pre, post, dropout, inner), residual
 
+    def returned(self, node: Any) -> Slot | None:
+        """An argument, or attention weights, which are None unless someone asks for them."""
+        match node:
+            case Node("item", (call, 1)) if call in self.attention_calls:
+                return None
+        return None if node is None else _slot(node)
+
+    def cast_for(self, test: Node) -> Path:
+        """The projection, of `x.dtype != projection.weight.dtype` just before `projection(x)`."""
+        x, weight = (side.args[0] for side in test.args)
+        _require(weight.op == "part" and weight.args[0][-1] == "weight")
+        path = ".".join(weight.args[0][:-1])
+        _require((path, x) in [self.optional(node, _is_linear) for node in self.trace.operations])
+        return weight.args[0][:-1]
+
     def optional(self, node: Any, fits: Callable[[Any], bool]) -> tuple[str | None, Any]:
         """The path of the submodule that made this node, and its input; or None and the node."""
         match node:
@@ -181,9 +204,9 @@ class _Reader:
 
     def norm(self, node: Any) -> tuple[str | None, Any]:
         path, x = self.optional(node, _is_norm)
-        norm: Any = path and self.module(path)
-        if isinstance(norm, nn.Module) and norms.kind_of(norm):  # which tells blocks of its class
-            _require(len(norm.weight.shape) == 1)  # type: ignore[arg-type]
+        if path is not None and norms.kind_of(self.module(path)):  # which tells blocks of its class
+            _require(self.module(path).weight.dim() == 1)
+            self.rms_norms.append(tuple(path.split(".")))
         return path, x
 
     def module(self, path: str) -> Any:
@@ -228,6 +251,7 @@ class _Reader:
         _require(isinstance(module, Node) and module.op == "part")
         _require(module.args[0] in self.trace.entered)
 
+        caching, tensors[1], tensors[2] = caches.before_update(*tensors[1:])
         turn = rotations.call_behind(*tensors[:2])
         if turn is not None:
             tensors[:2] = turn.args[1:3]
@@ -246,6 +270,7 @@ class _Reader:
         _require(all(source is memory for source in sources[1:]))
 
         _require(memory is x or (turn is None and head_norms is None))
+        _require(caching is None or (memory is x and len(inputs) == 3))
         rotating = rotations.read(self.trace, turn, self.trace.pin(query.size)) if turn else None
 
         softcap = keywords.pop("softcap", None)
@@ -257,7 +282,7 @@ class _Reader:
         _require(scale is None or type(scale) is float or number_at(scale))
         rate = keywords.pop("dropout", 0.0)
         _require(number_at(rate) or (type(rate) in (int, float) and rate == 0))
-        causal = keywords.pop("is_causal", None)
+        causal, bias = keywords.pop("is_causal", None), keywords.pop("position_bias", None)
         _require(all(keywords.get(name) in (None, False) for name in _EXTRAS))
 
         self.attention_calls.append(call)
@@ -269,6 +294,8 @@ class _Reader:
                 self.trace.pin(causal) if isinstance(causal, Node) else causal,
                 _handed_on(keywords),
                 rotating,
+                caching,
+                None if bias is None else _slot(bias),
             )
         )
         path = number_at(rate)

@@ -42,6 +42,7 @@ _FORMS = (
 class Rotating(NamedTuple):
     tables: int | str  # the layer's argument that holds (cos, sin)
     pairing: Pairing
+    rotate: Callable[..., Any]  # the family's own function
     form_at: Callable[[int], _Form | None]  # takes the tables' width
 
     def of_call(self, tables: Any, x: Tensor) -> Rotation | None:
@@ -102,7 +103,7 @@ def read(trace: Trace, call: Node, head_size: int) -> Rotating:
     form_at = functools.cache(functools.partial(_form_of, rotate, head_size))
     if (form := form_at(head_size)) is None:
         raise Unknown("the rotation is of another kind")
-    return Rotating(tables.args[0], form.pairing, form_at)
+    return Rotating(tables.args[0], form.pairing, rotate, form_at)
 
 
 def _only_moves_or_multiplies(operation: Node) -> bool:

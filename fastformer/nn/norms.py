@@ -64,6 +64,8 @@ def _read(trace: Trace, result: Any) -> NormKind:
         raise Unknown("the norm has further settings")
     if any(value_type is type(None) for *_, value_type in trace.conditions.types):
         raise Unknown("the norm has optional parts")
+    if any(test.op != "eq" for test in trace.dtypes_ruled_out):
+        raise Unknown("the norm does more to mixed dtypes")
     kind = NormKind(False, eps, offset)
     if not _holds_in_each_dtype(module, kind):
         raise Unknown("the norm gives another dtype")

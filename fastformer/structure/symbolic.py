@@ -68,7 +68,8 @@ class Trace:
         self.entered: list[Path] = []
         self.inputs: dict[int | str, Node] = {}
         self.operations: list[Node] = []
-        self.dtypes_ruled_out: list[Node] = []  # the `t.dtype == dtype` that were taken for false
+        # The `t.dtype == dtype` and the `t.dtype != u.dtype` that were taken for false.
+        self.dtypes_ruled_out: list[Node] = []
 
     def run(self, method: str | FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, in nodes. Each argument but None, True and False becomes an input."""
@@ -236,7 +237,14 @@ class Symbol:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._trace.call(self._node, args, kwargs)
 
-    def __getitem__(self, index: Any) -> "Symbol":
+    def __getitem__(self, index: Any) -> Any:
+        match self._node:
+            case Node("part", (path, nn.ModuleList() as modules)) if type(index) is int:
+                if index < 0:  # which holds until the list grows
+                    beyond = self._trace.index(path), str(len(modules)), type(None)
+                    self._trace.conditions.children.append(beyond)
+                    self._trace.modules[(*path, beyond[1])] = None  # type: ignore[assignment]
+                return getattr(self, str(range(len(modules))[index]))
         return self._trace.record("item", self, index)
 
     def __neg__(self) -> "Symbol":
@@ -252,7 +260,9 @@ class Symbol:
 
     def __bool__(self) -> bool:
         match self._node:
-            case Node("eq", (Node("attribute", (_, "dtype")), Node("global"))):
+            case Node("eq", (Node("attribute", (_, "dtype")), Node("global"))) | Node(
+                "ne", (Node("attribute", (_, "dtype")), Node("attribute", (_, "dtype")))
+            ):
                 self._trace.dtypes_ruled_out.append(self._node)
                 return False
         return bool(self._trace.pin(self._node))
@@ -298,7 +308,17 @@ def _getattr(symbol: Symbol, name: str, default: Any = ABSENT) -> Any:
     return default if value is ABSENT else value
 
 
+def _isinstance(value: Any, kind: Symbol) -> bool:
+    """The type of a constant is known, and that of a part is a condition already."""
+    if type(value) is Symbol and value._node.op == "part":
+        value = value._node.args[1]
+    if type(value) is Symbol or kind._node.op != "global":
+        raise Unknown("a branch depends on the data")
+    return isinstance(value, kind._node.args[0])
+
+
 _BUILTINS: dict[Any, Callable[..., Any]] = {
+    isinstance: _isinstance,
     getattr: _getattr,
     hasattr: lambda symbol, name: _getattr(symbol, name, Unknown) is not Unknown,
 }

@@ -204,13 +204,13 @@ def test_other_models_and_other_back_ends_do_not_warn():
 
 class TestAccelerate:
     @pytest.mark.parametrize("kind", ["gpt2", "gemma2", *T5])
-    def test_swaps_attention_alone(self, kind):
+    def test_swaps_attention_within_a_container(self, kind):
         stock, (inputs, real) = build(kind), batch()
         if kind == "t5":
             inputs["decoder_input_ids"] = inputs["input_ids"]
         fused = ff.accelerate(torch.nn.ModuleList([copy.deepcopy(stock)]))[0]
         counts = assert_twins(fused, stock, lambda m: m(**inputs)[0][real])
-        assert counts == {"attention": 6 if kind == "t5" else 2}
+        assert counts["attention"] == (6 if kind == "t5" else 2)
 
     def test_reaches_every_tower(self):
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}

@@ -1,4 +1,4 @@
-"""Layers with RMSNorm, a gated net and rotary positions, as whole blocks."""
+"""Layers with RMSNorm, gated nets and rotary or relative positions, as whole blocks."""
 
 import copy
 import functools
@@ -92,10 +92,50 @@ def test_tables_with_each_entry_twice_in_a_row(nodes):
     assert len(nodes) == 2
 
 
-def test_a_cache_is_filled_as_stock_fills_it(nodes):
-    stock, (inputs, real) = small("llama"), batch()
-    ours, theirs = (m(**inputs).past_key_values.layers[1] for m in (accelerated(stock), stock))
-    assert_near(ours.keys.transpose(1, 2)[real], theirs.keys.transpose(1, 2)[real])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_training_fills_a_cache_that_can_be_used(kind, casts, nodes):
+    stock, ids, dtypes = small(kind), torch.randint(3, 50, (2, 9)), []
+
+    def run(model):
+        with torch.autocast("cpu", enabled=casts):
+            first = model(ids[:, :6])
+            cache = first.past_key_values
+            dtypes.append([(layer.keys.dtype, layer.values.dtype) for layer in cache.layers])
+            return torch.cat((first[0], model(ids[:, 6:], past_key_values=cache)[0]), 1)
+
+    assert_twins(accelerated(stock), stock, run, 0.15 if casts else 1e-4)
+    assert dtypes[0] == dtypes[1]
+    assert len(nodes) == 2  # those of the first call
+
+
+def test_decoding_takes_the_stock_forward(nodes):
+    with torch.no_grad():
+        assert accelerated(small("llama"))(**batch()[0]).past_key_values.get_seq_length() == 7
+    assert not nodes
+
+
+@pytest.mark.parametrize("net", ["relu", "gated-gelu"])
+@pytest.mark.parametrize("packs", [False, True])
+def test_t5s_layers_are_nodes_once_the_first_has_made_the_bias(net, packs, nodes):
+    stock = build("t5", "ForSeq2SeqLM", "sdpa", feed_forward_proj=net)
+    model, (inputs, real) = accelerated(stock, skip_padding=packs), batch()
+    inputs |= {"labels": inputs["input_ids"].where(real, -100)[:, :5].clone(), "use_cache": False}
+
+    def run(model):
+        return model(**inputs).logits[real[:, :5]]
+
+    run(model), nodes.clear()
+    assert ("packed_attention" in assert_twins(model, stock, run, 1e-4)) == packs
+    assert nodes == [model.encoder.block[1], model.decoder.block[1]]
+
+
+def test_t5_with_one_projection_in_fp32_casts_as_stock_does(nodes):
+    stock, (inputs, real) = build("t5", attention="sdpa").encoder.bfloat16(), batch()
+    for block in stock.block:
+        block.layer[1].DenseReluDense.wo.float()
+    assert_twins(accelerated(stock), stock, lambda m: m(**inputs)[0][real].float(), 0.15)
     assert not nodes
 
 
