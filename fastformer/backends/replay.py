@@ -179,7 +179,10 @@ class _Arrangement:
             known = views.setdefault(home, {})
             if geometry not in known:
                 known[geometry] = slot_for(None)
-                viewer = _viewer(*geometry, self.shapes[home][1], home in inputs)
+                shape, strides, offset, dtype = geometry
+                viewer = _viewer(
+                    shape, strides, offset, dtype, self.shapes[home][1], home in inputs
+                )
                 made.steps.append((_VIEW, known[geometry], viewer, home))
             return known[geometry]
 
