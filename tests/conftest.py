@@ -7,14 +7,17 @@ TRITON_INTERPRET=1 pytest tests/ops --backend triton
 """
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import fastformer as ff
 from fastformer.backends import plans
 from fastformer.backends.choice import kernels
+from fastformer.ops import direct
 from fastformer.ops.operator import Operator
 from tests import targets
 
@@ -115,6 +118,7 @@ def backend(request, monkeypatch):
     if target.instruction_set:
         monkeypatch.setattr(kernels("cpu"), "instruction_set", target.instruction_set)
     monkeypatch.setattr(Operator, "_run", _run_poisoned)
+    monkeypatch.setattr(direct, "differentiable", _differentiable_poisoned)
     with ff.use_backend(target.name):
         yield target
 
@@ -128,6 +132,21 @@ def _run_poisoned(operator, *args, run=Operator._run):
         return outputs
 
     return run(SimpleNamespace(**vars(operator) | {"_allocate": allocate}), *args)
+
+
+class _Poison(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_fresh = func in (torch.empty_like, torch.Tensor.new_empty)
+        return result.fill_(math.nan) if is_fresh and result.is_floating_point() else result
+
+
+def _differentiable_poisoned(forward, backward, general, make=direct.differentiable):
+    def poisoned(function, *tensors):
+        with _Poison():
+            return function(*tensors)
+
+    return make(partial(poisoned, forward), partial(poisoned, backward), general)
 
 
 @pytest.fixture(params=targets.DTYPES)

@@ -1,11 +1,13 @@
 """The suite's own instruments can fail."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends import plans
 from fastformer.backends.choice import kernels
 from tests.accuracy import check
 from tests.ops import calls
@@ -56,5 +58,7 @@ def test_the_rule_rejects_small_faults(function, complaint):
 def test_a_result_that_no_kernel_wrote_is_nan(backend, monkeypatch):
     inputs = calls.qkv(backend, queries=3)
     assert ff.attention(*inputs).isfinite().all()
-    monkeypatch.setattr(type(kernels(backend.name)), "attention_forward", lambda *_: None)
+    idle = Mock(backend=kernels(backend.name))
+    monkeypatch.setattr(type(idle.backend), "plan", lambda *_: idle)
+    plans.forget()
     assert ff.attention(*inputs).isnan().all()

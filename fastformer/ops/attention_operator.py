@@ -115,7 +115,7 @@ def _direct(
     caller: str, plan: Any, options: Options, query: Tensor, keep_remainder: bool
 ) -> Callable[[Inputs], Tensor]:
     name, rate, device, rows = plan.backend.name, options.dropout_p, query.device, query.shape[:-1]
-    absent, empty_like = (None,) * (_SEED - _BIAS), torch.empty_like
+    absent, empty_like = (None, None, None, None), torch.empty_like  # between the mask and the seed
 
     def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Any, ...]:
         choice.trace_kernel(caller, name)
@@ -127,7 +127,13 @@ def _direct(
 
     def backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:
         grads = *map(empty_like, saved[:3]), None
-        plan.backward(Inputs(*saved[:4], *absent, saved[4]), *saved[5:], grad, *grads, None)
+        plan.backward(
+            Inputs._make((*saved[:4], *absent, saved[4], 0, 0, None)),
+            *saved[5:],
+            grad,
+            *grads,
+            None,
+        )
         return grads
 
     def general_backward(grad: Tensor, *saved: Any) -> tuple[Any, ...]:

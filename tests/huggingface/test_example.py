@@ -16,10 +16,13 @@ def run_example(monkeypatch, *arguments, example=EXAMPLE):
 
 
 @pytest.mark.parametrize(
-    ("options", "steps", "op"),
-    [([], 2, "packed_attention"), (["--attention-only", "--steps", 3], 3, "attention")],
+    ("options", "calls"),
+    [
+        ([], {"packed_attention": 4, "attention": 2}),  # the dev batch has no padding
+        (["--attention-only", "--steps", 3], {"attention": 8}),
+    ],
 )
-def test_trains_and_reports(options, steps, op, tmp_path, monkeypatch, capsys):
+def test_trains_and_reports(options, calls, tmp_path, monkeypatch, capsys):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "not"]
     transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(tmp_path)
     build("bert", "ForSequenceClassification").save_pretrained(tmp_path)
@@ -28,7 +31,8 @@ def test_trains_and_reports(options, steps, op, tmp_path, monkeypatch, capsys):
     run_example(monkeypatch, tmp_path, "--model", tmp_path, "--device", "cpu", *options)
     report = capsys.readouterr().out
     assert "dev accuracy 50.00%" in report
-    assert f"{2 * (steps + 1)} calls of {op} on cpu" in report
+    for op, count in calls.items():
+        assert f"\n{count} calls of {op} on cpu" in report
 
 
 def test_a_folder_without_data_is_an_error(tmp_path, monkeypatch, capsys):

@@ -64,7 +64,8 @@ def test_an_input_whose_storage_is_too_small_raises(backend, example, share):
 def test_so_does_one_that_shrank_before_the_backward_pass(backend, example, share):
     inputs = list(map(offset_view, example.inputs(backend)))
     loss = total(example.function()(*inputs))
-    shrink(inputs[2 if example.op == "add_layer_norm" else 0], share)  # one that is saved
+    saved = {"add_layer_norm": 2, "add_rms_norm": 2, "rotary": 1}.get(example.op, 0)
+    shrink(inputs[saved], share)
     with pytest.raises(RuntimeError, match="has no memory for its elements"):
         # With a graph, a reduced loss too forms its gradients again from the inputs.
         torch.autograd.grad(loss, inputs[0], create_graph=True)
