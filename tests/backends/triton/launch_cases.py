@@ -25,6 +25,7 @@ def devices(monkeypatch):
     history = [0]
     properties = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: history[-1])  # what Triton asks
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: history[-1], raising=False)
     monkeypatch.setattr(torch.cuda, "set_device", history.append)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", history.append)
@@ -98,7 +99,7 @@ def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices, start
         configuration = list((ctypes.c_uint64 * 4).in_dll(DRIVER, "configuration"))
         assert configuration == [job.programs, 32 * job.warps, binary.metadata.shared, STREAMS[1]]
         assert devices[-2:] == [1, 0]
-    assert loaded.value == 3 + 7
+    assert loaded.value == 3 + 13  # attention at either length, and the row kernels
 
 
 def test_an_empty_grid_is_not_launched_and_a_huge_one_is_an_error(devices):
