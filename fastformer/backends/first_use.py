@@ -5,9 +5,10 @@ They are compiled on the user's machine, for a card and by a compiler that may n
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -19,9 +20,12 @@ _warned: set[tuple[str, str]] = set()
 _checking = threading.Lock()
 
 
-def refusal(name: str, backend: Backend, kind: Kind) -> str | None:
+def refusal(
+    name: str, backend: Backend, kind: Kind, trial: Callable[[trials.Trial], None] | None = None
+) -> str | None:
     """Why the kernels failed their one trial for this kind of call, or None if they passed it.
 
+    `trial` is for a kernel that is no op of `reference`. It must not ask for a refusal itself.
     A graph capture allows no trial: kernels first met there run unchecked, until a later call.
     """
     tf32 = kind.dtype == torch.float32 and torch_cuda.allows_tf32()
@@ -31,7 +35,7 @@ def refusal(name: str, backend: Backend, kind: Kind) -> str | None:
             return None
         with _checking:
             if key not in _verdicts:
-                _verdicts[key] = _on_new_thread(backend, kind)
+                _verdicts[key] = _on_new_thread(backend, kind, trial)
     verdict = _verdicts[key]
     if verdict:
         warn_of_fallback(name, verdict)
@@ -58,13 +62,13 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _on_new_thread(backend: Backend, kind: Kind) -> str | None:
+def _on_new_thread(backend: Backend, kind: Kind, trial: Any) -> str | None:
     """Grad modes, autocast, transforms, fake tensors and tracers all belong to the caller's."""
     verdict: Future[str | None] = Future()
 
     def run() -> None:
         try:
-            verdict.set_result(_judge(backend, kind))
+            verdict.set_result(_judge(backend, kind, trial))
         except BaseException as error:
             verdict.set_exception(error)
 
@@ -72,10 +76,10 @@ def _on_new_thread(backend: Backend, kind: Kind) -> str | None:
     return verdict.result()
 
 
-def _judge(backend: Backend, kind: Kind) -> str | None:
+def _judge(backend: Backend, kind: Kind, trial: Any) -> str | None:
     try:
         with _working_on(kind.device):
-            run_trial(backend, kind)
+            trial(trials.Trial(backend, kind)) if trial else run_trial(backend, kind)
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernels
     except Exception as error:
