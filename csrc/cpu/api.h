@@ -47,6 +47,7 @@ struct AttentionProblem {
   float scale, softcap;
   Dropout dropout;
   Tensor relative_bias;
+  bool amx = false;  // bf16 products run on AMX's tiles
 };
 
 struct AttentionOutputs {
@@ -101,6 +102,7 @@ struct CrossEntropyProblem {
 struct MatmulProblem {
   Tensor a, b, bias;
   bool accumulate;
+  bool amx = false;  // bf16 products run on AMX's tiles
 };
 
 // One instruction set's build of the kernels. The last argument is the number of threads.

@@ -16,10 +16,12 @@ extern const Kernels kKernels;
 }
 namespace avx512_bf16 {
 extern const Kernels kKernels;
-}
+const Kernels* amx_kernels();
+}  // namespace avx512_bf16
 namespace avx512_emulated {
 extern const Kernels kKernels;
-}
+const Kernels* amx_kernels();
+}  // namespace avx512_emulated
 
 namespace {
 
@@ -50,6 +52,14 @@ py::dict runnable_kernels() {
 #endif
 #if defined(FF_HAS_avx512_emulated)
   add("avx512_emulated", avx512_emulated::kKernels, true);
+#endif
+  // Last, so that it is never the default: it has not been timed.
+#if defined(FF_HAS_amx)
+  const Kernels* amx = found.contains("avx512_bf16") ? avx512_bf16::amx_kernels() : nullptr;
+  if (amx) add("amx", *amx, true);
+#endif
+#if defined(FF_HAS_amx_emulated)
+  add("amx_emulated", *avx512_emulated::amx_kernels(), true);
 #endif
   return found;
 }
