@@ -57,7 +57,7 @@ class Updater:
             with self._reducing(index == mine[-1]):
                 with autocast(settings.device, settings.dtype):
                     # A process left without examples must still join in the reduction.
-                    loss = self.task.loss(self.model, parts[index] or batch[:1], batch)
+                    loss = self.loss(self.model, parts[index] or batch[:1], batch)
                 loss = loss.float() * bool(parts[index])
                 self.scaler.scale(loss * run.processes).backward()  # DDP takes the mean
             total += loss.detach()
@@ -71,6 +71,12 @@ class Updater:
         self.scaler.update()
         self.optimizer.zero_grad()
         return total
+
+    def loss(self, model: nn.Module, part: Sequence[Any], batch: Sequence[Any]) -> Tensor:
+        device, inputs = self.run.settings.device, self.task.inputs(part, batch).items()
+        return self.task.loss(
+            model, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs}
+        )
 
     def has_updated(self) -> bool:
         """In fp16, every step so far may have been skipped."""

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+HOST = torch.device("cpu")
 Example = TypeVar("Example")
 
 
@@ -27,8 +29,15 @@ class Task(ABC, Generic[Example]):
         """For splitting batches, and for tokens a second."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, part: Sequence[Example], batch: Sequence[Example]) -> Tensor:
-        """The share of the batch's loss that falls on `part`. `model` may be wrapped by DDP."""
+    def inputs(self, part: Sequence[Example], batch: Sequence[Example]) -> dict[str, Any]:
+        """The arguments of `loss` for a part of a batch. Whatever varies is a tensor on the CPU."""
+
+    def loss(self, model: nn.Module, share: Tensor, **inputs: Any) -> Tensor:
+        """The share of the batch's loss that falls on the part. `model` may be wrapped by DDP.
+
+        A CUDA graph may repeat it, so it reads no tensor's values, and nothing but its arguments.
+        """
+        return model(**inputs).loss * share
 
     @abstractmethod
     def validate(self) -> dict[str, float]:

@@ -231,7 +231,9 @@ class _Loop:
     def _check_final_weights(self, batch: Sequence[Any]) -> None:
         """No later step would show that the last update broke them."""
         with self._evaluating():
-            loss = self.task.loss(self.task.model, batch[:1], batch[:1]).item() if len(batch) else 0
+            loss = (
+                self.updater.loss(self.task.model, batch[:1], batch[:1]).item() if len(batch) else 0
+            )
         if not math.isfinite(loss):
             raise self._diverged(f"the final loss is {loss}")
         if not self.updater.has_updated():

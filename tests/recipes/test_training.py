@@ -36,10 +36,13 @@ class Regression(Task):
     def tokens(self, example):
         return 1 + example
 
-    def loss(self, model, part, batch):
+    def inputs(self, part, batch):
+        return {"rows": ROWS[part], "share": torch.tensor(1 / len(batch))}
+
+    def loss(self, model, share, rows):
         self.calls += 1
         extra = self.during.get(self.calls, lambda: 0)() or 0
-        return (model(ROWS[part]).float() - 1).square().sum() / len(batch) + extra
+        return (model(rows).float() - 1).square().sum() * share + extra
 
     def validate(self):
         return {"loss": (self.model(ROWS).float() - 1).square().mean().item()}

@@ -19,6 +19,7 @@ from fastformer.recipes.bert.rows import Rows, rows_of_texts
 from fastformer.recipes.blocks import text_blocks
 from fastformer.recipes.run import Run
 from fastformer.recipes.tables import Record, as_class
+from fastformer.recipes.task import HOST
 from fastformer.recipes.text_files import InputError
 
 TASK = "task.json"  # says whether a classifier reads pairs
@@ -111,11 +112,10 @@ class Classification(Finetuning):
             mean = statistics.fmean(self.train.labels(self.examples))
             nn.init.constant_(self.model.get_parameter("classifier.bias"), mean)
 
-    def loss(self, model: nn.Module, part: Sequence[int], batch: Sequence[int]) -> Tensor:
-        device = self.model.device
-        inputs = self.tokenizer.inputs([self.rows[example] for example in part], device)
-        targets = self._targets(self.train, part).to(device)
-        return model(**inputs, labels=targets).loss * (len(part) / len(batch))
+    def inputs(self, part: Sequence[int], batch: Sequence[int]) -> dict[str, Tensor]:
+        inputs = self.tokenizer.inputs([self.rows[example] for example in part], HOST)
+        share = torch.tensor(len(part) / len(batch))
+        return inputs | {"labels": self._targets(self.train, part), "share": share}
 
     def validate(self) -> dict[str, float]:
         if not self.valid:

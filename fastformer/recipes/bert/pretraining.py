@@ -17,6 +17,7 @@ from fastformer.recipes.bert import common
 from fastformer.recipes.bert.corpus import Corpus, Pair
 from fastformer.recipes.blocks import blocks
 from fastformer.recipes.run import Run
+from fastformer.recipes.task import HOST
 from fastformer.recipes.text_files import InputError, read_lines
 
 _VALIDATION_TOKENS = 1024  # its logits exist in full
@@ -75,12 +76,17 @@ class Pretraining(common.BertTask[Pair]):
     def tokens(self, example: Pair) -> int:
         return example.length
 
-    def loss(self, model: nn.Module, part: Sequence[Pair], batch: Sequence[Pair]) -> Tensor:
-        inputs, is_random = self._inputs(self.corpus, part)
+    def inputs(self, part: Sequence[Pair], batch: Sequence[Pair]) -> dict[str, Tensor]:
+        inputs, is_random = self._inputs(self.corpus, part, HOST)
+        masked = sum(pair.masked for pair in part) / sum(pair.masked for pair in batch)
+        return inputs | {"is_random": is_random, "share": torch.tensor([masked, 1 / len(batch)])}
+
+    def loss(self, model: nn.Module, share: Tensor, **inputs: Any) -> Tensor:
+        """`share` weighs the mean over masked tokens, and the sum over pairs."""
+        is_random = inputs.pop("is_random")
         output = model(**inputs)
         order_loss = F.cross_entropy(output.seq_relationship_logits, is_random, reduction="sum")
-        share = sum(pair.masked for pair in part) / sum(pair.masked for pair in batch)
-        return output.loss * share + order_loss / len(batch)
+        return output.loss * share[0] + order_loss * share[1]
 
     def validate(self) -> dict[str, float]:
         """Always on the same masks. The unigram loss is that of predicting token frequencies."""
@@ -92,7 +98,7 @@ class Pretraining(common.BertTask[Pair]):
         pairs = self.valid.pairs("validation")
         loss = unigram_loss = right = 0.0
         for batch in blocks(pairs, self.tokens, self.validation_tokens):
-            inputs, is_random = self._inputs(self.valid, batch)
+            inputs, is_random = self._inputs(self.valid, batch, self.model.device)
             output, targets = self.model(**inputs), inputs["labels"][inputs["labels"] != IGNORED]
             loss += output.loss.item() * len(targets)
             unigram_loss += surprisal[targets].sum().item()
@@ -104,9 +110,10 @@ class Pretraining(common.BertTask[Pair]):
             "next_sentence_accuracy": 100 * right / len(pairs),
         }
 
-    def _inputs(self, corpus: Corpus, pairs: Sequence[Pair]) -> tuple[dict[str, Tensor], Tensor]:
+    def _inputs(
+        self, corpus: Corpus, pairs: Sequence[Pair], device: torch.device
+    ) -> tuple[dict[str, Tensor], Tensor]:
         rows, labels = zip(*map(corpus.masked_row, pairs), strict=True)
-        device = self.model.device
         inputs = self.tokenizer.inputs(rows, device) | {"labels": padded(labels, IGNORED, device)}
         return inputs, torch.tensor([int(pair.is_random) for pair in pairs], device=device)
 

@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from fastformer.models.bert.model import IGNORED, BertForTokenClassification
 from fastformer.models.bert.tokenizer import padded
@@ -14,6 +15,7 @@ from fastformer.recipes.bert.finetuning import Finetuning, Recipe, listing
 from fastformer.recipes.bert.rows import Rows, rows_of_words
 from fastformer.recipes.run import Run
 from fastformer.recipes.tables import Record
+from fastformer.recipes.task import HOST
 from fastformer.recipes.text_files import InputError
 
 
@@ -81,12 +83,12 @@ class Tagging(Finetuning):
         self._load(BertForTokenClassification, names)
         self.ids = {numbers[name]: index for name, index in self.model.config.label2id.items()}
 
-    def loss(self, model: nn.Module, part: Sequence[int], batch: Sequence[int]) -> Tensor:
-        device, starts = self.model.device, self.rows.starts
-        inputs = self.tokenizer.inputs([self.rows[example] for example in part], device)
+    def inputs(self, part: Sequence[int], batch: Sequence[int]) -> dict[str, Tensor]:
+        starts = self.rows.starts
+        inputs = self.tokenizer.inputs([self.rows[example] for example in part], HOST)
         tags = [[self.ids.get(t, t) for t in self.tags[starts[e] : starts[e + 1]]] for e in part]
         share = sum(self.counted[e] for e in part) / sum(self.counted[e] for e in batch)
-        return model(**inputs, labels=padded(tags, IGNORED, device)).loss * share
+        return inputs | {"labels": padded(tags, IGNORED, HOST), "share": torch.tensor(share)}
 
     def validate(self) -> dict[str, float]:
         if not self.valid:

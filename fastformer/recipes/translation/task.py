@@ -5,12 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from fastformer.models import Transformer, folders
 from fastformer.recipes import checkpoints
 from fastformer.recipes.run import Run
-from fastformer.recipes.task import Task
+from fastformer.recipes.task import HOST, Task
 from fastformer.recipes.translation import translator
 from fastformer.recipes.translation.corpus import Corpus
 from fastformer.recipes.translation.parallel import ParallelText
@@ -67,11 +68,11 @@ class Translation(Task[int]):
     def tokens(self, example: int) -> int:
         return int(self.corpus.source.lengths[example] + self.corpus.target.lengths[example])
 
-    def loss(self, model: nn.Module, part: Sequence[int], batch: Sequence[int]) -> Tensor:
+    def inputs(self, part: Sequence[int], batch: Sequence[int]) -> dict[str, Any]:
         lengths = self.corpus.target.lengths
-        inputs = self._inputs(self.corpus, part)
-        mean = model(**inputs, label_smoothing=self.recipe.label_smoothing).loss
-        return mean * float(lengths[part].sum() / lengths[batch].sum())
+        share = torch.tensor(float(lengths[part].sum() / lengths[batch].sum()))
+        options = {"label_smoothing": self.recipe.label_smoothing, "share": share}
+        return self._inputs(self.corpus, part, HOST) | options
 
     def validate(self) -> dict[str, float]:
         """The loss per token without smoothing, and sacreBLEU of greedy search."""
@@ -80,7 +81,7 @@ class Translation(Task[int]):
         corpus, total = self.valid_corpus, 0.0
         batches: list[Any] = corpus.batches(self.validation_tokens, [0])
         for batch in batches:
-            mean = self.model(**self._inputs(corpus, batch)).loss.item()
+            mean = self.model(**self._inputs(corpus, batch, self.model.device)).loss.item()
             total += mean * int(corpus.target.lengths[batch].sum())
         pairs = enumerate(self.valid_text.pairs())
         sources, references = zip(*(p for i, p in pairs if i not in corpus.too_long), strict=True)
@@ -93,8 +94,10 @@ class Translation(Task[int]):
         self.model.save_pretrained(folder)
         self.vocabulary.save(folder)
 
-    def _inputs(self, corpus: Corpus, pairs: Sequence[int]) -> dict[str, Tensor]:
-        padding, device = self.model.config.pad_token_id, self.model.device
+    def _inputs(
+        self, corpus: Corpus, pairs: Sequence[int], device: torch.device
+    ) -> dict[str, Tensor]:
+        padding = self.model.config.pad_token_id
         source = corpus.source.padded(pairs, padding).to(device)
         labels = corpus.target.padded(pairs, _IGNORED).to(device)
         return {"input_ids": source, "attention_mask": source != padding, "labels": labels}
