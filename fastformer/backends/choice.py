@@ -31,6 +31,7 @@ class _Setting:
 
     def __init__(self) -> None:
         self.name = "auto"
+        self.hands_over = True  # whether `auto` may give torch a call that a kernel covers
         self.open_blocks: dict[object, str] = {}
         self.lock = threading.Lock()
 
@@ -57,6 +58,16 @@ def use_backend(name: str) -> Iterator[None]:
         with _setting.lock:
             del _setting.open_blocks[block]
             _setting.name = next(reversed(_setting.open_blocks.values()), "auto")
+
+
+@contextmanager
+def kernels_first() -> Iterator[None]:
+    """`auto` takes a kernel wherever one covers the call, so that a check is of the kernels."""
+    before, _setting.hands_over = _setting.hands_over, False
+    try:
+        yield
+    finally:
+        _setting.hands_over = before
 
 
 def named_backend() -> str:

@@ -25,6 +25,15 @@ class Kind(NamedTuple):
     features: tuple[str, ...] = ()
 
 
+class Bound(int):
+    """A `max_seqlen_*` that no sequence exceeds. A user's is only a hint, and may be too small."""
+
+
+def bound(length: int) -> int:
+    """Compilers and tracers get their own kind of size back."""
+    return Bound(length) if not torch.compiler.is_compiling() and type(length) is int else length
+
+
 class Request(Protocol):
     """All that stays the same from call to call: widths and options, but no tensor and no length.
 

@@ -10,12 +10,13 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from fastformer.backends import choice, plans
+from fastformer.backends.interface import Bound
 from fastformer.ops.arguments import autocast_dtype, bytes_reached
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
 PLAIN_TENSORS = frozenset((Tensor, Parameter))
-_CONSTANTS = frozenset((type(None), bool, int, float, str))
+_CONSTANTS = frozenset((type(None), bool, int, float, str, Bound))
 _facts = attrgetter("shape", "dtype", "device", "requires_grad")
 _checked: plans.Cache[Any] = plans.Cache()
 

@@ -11,6 +11,18 @@ from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.ops import arguments, direct, subclasses
 from fastformer.ops.operator import Operator, Outputs
 
+# Those of torch's norms that CUDA's autocast runs in fp32, by whether they are centred.
+_ARE_WIDENED = {
+    centred: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+    for centred, name in ((True, "layer_norm"), (False, "rms_norm"))
+}
+
+
+def autocast_widens(x: Tensor, centred: bool) -> bool:
+    """Whether torch's own norm would give fp32 for this half-precision tensor. On a CPU, never."""
+    is_half = x.dtype in (torch.float16, torch.bfloat16)
+    return is_half and x.is_cuda and _ARE_WIDENED[centred] and torch.is_autocast_enabled("cuda")
+
 
 class Norm:
     """One norm's two operators.
