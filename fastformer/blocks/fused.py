@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.backends import choice, plans, replay, tracing
-from fastformer.blocks import frozen, planning, reading
+from fastformer.blocks import attention_choice, frozen, planning, reading
 from fastformer.blocks.composed import Context
 from fastformer.blocks.layout import Layout
 from fastformer.blocks.products import Slot
@@ -42,7 +42,9 @@ def try_run(
     for layout in (context.layout, context.memory_layout or _NO_LAYOUT):
         offsets, mask, bias = layout.cu_seqlens, layout.mask, layout.bias
         inputs += offsets, mask, bias
-        length = layout.length if offsets is None else None
+        length = (
+            layout.length if offsets is None else attention_choice.bound_class(layout, x.device)
+        )
         arrangement.append((layout.batch, length, layout.time_major, layout.causal, layout.window))
         # A copy of an expanded term could be quadratic in the length.
         if not ((mask is None or mask.is_contiguous()) and (bias is None or bias.is_contiguous())):
@@ -77,8 +79,8 @@ def try_run(
             if tokens is not None and (offsets := inputs[terms]) is not None:
                 check_offsets(f"cu_seqlens_{name}", offsets, tokens.numel() // tokens.shape[-1])
     if tracing.open_traces:
-        for op, backend in program.calls:
-            choice.trace_kernel(op, backend)
+        for call in program.calls:
+            choice.trace_kernel(*call)
     results = _apply(*inputs, recorded)[1:] if len(passes) == 2 else passes[0].run(inputs, x)
     return tuple(results) if program.closes else results[0]
 
@@ -114,6 +116,7 @@ def _program(
         return False
     found = found._replace(parameters=inputs[Slot.PARAMETERS :])
     key = block, found.facts, facts, own, other, normalized is None, *[t.dtype for t in tables]
+    key = *key, attention_choice.size_classes(x, context)
     if key not in _programs:
         _programs.keep(
             key, planning.plan(block, found, x, normalized is not None, context) or False

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastformer.backends.interface import bound
 from fastformer.ops.attention import Window, attention, packed_attention
 
 
@@ -103,7 +104,7 @@ class Layout(NamedTuple):
         mask, bias = keys.mask, keys.bias
         unmasked = mask is None and bias is None and not return_weights
         if unmasked and self.cu_seqlens is not None and keys.cu_seqlens is not None:
-            options |= {"max_seqlen_q": self.length, "max_seqlen_k": keys.length}
+            options |= {"max_seqlen_q": bound(self.length), "max_seqlen_k": bound(keys.length)}
             tokens = query.flatten(0, -3), key.flatten(0, -3), value.flatten(0, -3)
             out = packed_attention(*tokens, self.cu_seqlens, keys.cu_seqlens, **options)
             return (out if query.dim() == 3 else out[None]), None

@@ -142,6 +142,13 @@ class Product:
             self.backend.matmul(_scaled(thin, low_rank.scale), up.t(), piece, None, True)
         return out
 
+    def sole_operands(self, state: State) -> tuple[Tensor, Tensor | None] | None:
+        """`b` and `bias` for `Backend.matmul`, if one such call is all of `forward`."""
+        weights, biases, _ = state.operands[self]
+        if len(weights) > 1 or any(part.low_rank for part in self.parts):
+            return None
+        return weights[0] if self.transposed else weights[0].t(), biases[0]
+
     def backward(
         self, state: State, grad: Tensor, grad_x: Tensor | None, add: bool = False
     ) -> list[tuple[LowRank, Tensor]]:

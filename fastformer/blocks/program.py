@@ -36,7 +36,7 @@ class Program:
     seeds: int
     closes: bool
     backend: Backend
-    calls: list[tuple[str, str]]  # the ops and back ends that `trace` reports
+    calls: list[tuple[str, ...]]  # the ops, back ends and any reasons that `trace` reports
 
     def record(
         self, tensors: Sequence[Tensor | None], layouts: tuple[Layout, Any], needed: Sequence[bool]

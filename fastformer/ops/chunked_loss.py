@@ -12,8 +12,9 @@ from fastformer.ops.arguments import MaybeTensor
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 FEWEST_CHUNK_ROWS = 128
 # Gradients of the logits are formed before any loss scale is known, and are at most the largest
-# class weight. In fp16 they are scaled up to this, or the small ones would underflow.
-_FP16_PEAK = 2.0**14
+# class weight. In fp16 they are scaled up to this, or the small ones would underflow. Higher,
+# and the P100's fp16 partial sums would overflow and be done again in fp32.
+_FP16_PEAK = 2.0**8
 
 
 class ProjectedLoss(NamedTuple):
