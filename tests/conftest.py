@@ -7,6 +7,7 @@ TRITON_INTERPRET=1 pytest tests/ops --backend triton
 """
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 import fastformer as ff
 from fastformer.backends import plans
-from fastformer.backends.choice import kernels
+from fastformer.backends.choice import kernels, kernels_first
 from fastformer.ops import direct
 from fastformer.ops.operator import Operator
 from tests import targets
@@ -29,12 +30,15 @@ MARKERS = (
     "framework: tests the op layer within torch, so one CPU instruction set is enough; also large",
     "kernels: a promise of the kernels that the reference does not make",
     "gpu: needs a real card",
+    "hands_over: `auto` gives calls to torch where that is faster, as it does for users",
+    "thorough: a simulated or sanitized suite, or a sweep of compilations; needs --thorough",
 )
 # Each test in these files runs a whole suite in another process.
 LONG_FILES = ("test_sanitizers.py", "test_suite.py", "test_interpreted.py")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the tests marked thorough too")
     parser.addoption(
         "--all-architectures", action="store_true", help="of transformers' text models"
     )
@@ -98,10 +102,22 @@ def _start_with_long_tests(items, workers):
         items[worker * share : worker * share] = long[worker::workers]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+        pytest.skip("slow; --thorough runs it")
+
+
 @pytest.fixture(autouse=True)
 def _no_plans_yet():
     """Tests replace parts of back ends, which plans and checked calls hold on to."""
     plans.forget()
+
+
+@pytest.fixture(autouse=True)
+def _kernels_first(request):
+    """Or small inputs would test torch."""
+    with nullcontext() if request.node.get_closest_marker("hands_over") else kernels_first():
+        yield
 
 
 @pytest.fixture
@@ -119,6 +135,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(kernels("cpu"), "instruction_set", target.instruction_set)
     monkeypatch.setattr(Operator, "_run", _run_poisoned)
     monkeypatch.setattr(direct, "differentiable", _differentiable_poisoned)
+    monkeypatch.setattr(direct, "untracked", partial(partial, _poisoned), raising=False)
     with ff.use_backend(target.name):
         yield target
 
@@ -141,12 +158,13 @@ class _Poison(TorchFunctionMode):
         return result.fill_(math.nan) if is_fresh and result.is_floating_point() else result
 
 
-def _differentiable_poisoned(forward, backward, general, make=direct.differentiable):
-    def poisoned(function, *tensors):
-        with _Poison():
-            return function(*tensors)
+def _poisoned(function, *tensors):
+    with _Poison():
+        return function(*tensors)
 
-    return make(partial(poisoned, forward), partial(poisoned, backward), general)
+
+def _differentiable_poisoned(forward, backward, general, make=direct.differentiable):
+    return make(partial(_poisoned, forward), partial(_poisoned, backward), general)
 
 
 @pytest.fixture(params=targets.DTYPES)
