@@ -20,6 +20,7 @@ from fastformer.ops.feed_forward import feed_forward
 from fastformer.ops.gated_feed_forward import gated_feed_forward
 from fastformer.ops.layer_norm import add_layer_norm
 from fastformer.ops.linear import linear
+from fastformer.ops.norm import autocast_widens
 from fastformer.ops.rms_norm import add_offset_rms_norm
 
 
@@ -151,6 +152,8 @@ def add_and_normalize(
     rate = dropout_rate(dropout)
     if rate is None:
         x, rate = dropout(x), 0.0
+    if not return_sum and autocast_widens(x, NORMS[type(norm)].centred):
+        residual = residual.float()  # as torch's post-norm gives fp32
     return _fused_norm(x, residual, norm, dropout_p=rate, return_sum=return_sum)
 
 
