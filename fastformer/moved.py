@@ -30,9 +30,11 @@ MOVED = {
     "huggingface.masked_lm.BertPreTraining": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.DistilBertMaskedLM": "huggingface.losses.LanguageModel",
     "huggingface.masked_lm.RobertaMaskedLM": "huggingface.losses.LanguageModel",
-    "models.bert.BertForPreTraining": "models.bert.model.BertForPreTraining",
-    "models.bert.BertForSequenceClassification": "models.bert.model.BertForSequenceClassification",
-    "models.bert.BertForTokenClassification": "models.bert.model.BertForTokenClassification",
+    "models.bert.BertForPreTraining": "models.bert.language_heads.BertForPreTraining",
+    "models.bert.BertForSequenceClassification": (
+        "models.bert.task_heads.BertForSequenceClassification"
+    ),
+    "models.bert.BertForTokenClassification": "models.bert.task_heads.BertForTokenClassification",
     "models.bert.BertModel": "models.bert.model.BertModel",
     "models.bert.BertOutput": "models.bert.model.BertOutput",
     "models.bert_config.BertConfig": "models.bert.config.BertConfig",

@@ -45,7 +45,9 @@ def add_input_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
         help="a name, or a number from 1; twice for a pair",
     )
     add_reading_arguments(parser, tables=True)
-    add_max_length(parser, "the model's positions")
+    add_max_length(parser, "the model's positions; for questions, at most 384")
+    about = "from one window of a question's context to the next (default: 128)"
+    add("--doc-stride", type=positive_int, metavar="TOKENS", help=about)
 
 
 def format_of(args: argparse.Namespace, path: Path | str) -> str | None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
 from fastformer.models.folders import require
+from fastformer.recipes.bert import answering, squad
 from fastformer.recipes.bert.classification import Classification
 from fastformer.recipes.bert.conll import read_conll
 from fastformer.recipes.bert.finetuning import Finetuning, Recipe, predates_tasks
-from fastformer.recipes.bert.labels import MULTI_LABEL, TAGGING, TASKS, as_list
+from fastformer.recipes.bert.labels import MULTI_LABEL, QUESTION_ANSWERING, TAGGING, TASKS, as_list
+from fastformer.recipes.bert.question_answering import QuestionAnswering
 from fastformer.recipes.bert.tagging import Tagging, tagged_sentences
 from fastformer.recipes.run import Run
 from fastformer.recipes.settings import Settings
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="a table of texts and their labels, or a CoNLL file of words and their tags",
+        help="a table of texts and labels, a CoNLL file of words and tags, or SQuAD's JSON",
     )
     add("--valid", type=Path, metavar="FILE")
     add(
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a folder, or a name on the Hugging Face Hub (default: %(default)s)",
     )
-    bert_options.add_input_arguments(parser, "table", "conll")
+    bert_options.add_input_arguments(parser, "table", "conll", "squad")
     add(
         "--label-column",
         action="append",
@@ -59,14 +61,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    form = bert_options.format_of(args, args.train) or (args.task == TAGGING and "conll")
-    if not form:
-        raise UsageError(f"the name {args.train} does not show its format: pass --format")
+    form = _format(args)
+    if (form == "squad") != (args.task == QUESTION_ANSWERING) and args.task:
+        raise UsageError(f"SQuAD's JSON is for --task {QUESTION_ANSWERING}, which reads no other")
+    if form == "squad" and (args.text_column or args.label_column or args.no_label):
+        raise UsageError("SQuAD's JSON has no columns or labels to choose")
+    if form != "squad" and args.doc_stride:
+        raise UsageError("--doc-stride is for questions in SQuAD's JSON")
     if form == "conll" and args.task not in (None, TAGGING):
         raise UsageError(f"a CoNLL file is for {TAGGING}, and --task {args.task} needs a table")
     if len(args.label_column) > 1 and args.task not in (None, MULTI_LABEL):
         raise UsageError(f"--task {args.task} takes one --label-column")
-    if args.valid:
+    if args.valid and form != "squad":
         require("sklearn")  # now, and not after the training
     recipe = Recipe(
         args.model,
@@ -78,10 +84,26 @@ def run(args: argparse.Namespace) -> int:
         args.no_label,
     )
     with Run(args.out, training_options.settings_from(args, _SETTINGS)) as this_run:
-        task = (_from_conll if form == "conll" else _from_table)(args, this_run, recipe)
+        task = _READERS[form](args, this_run, recipe)
         if metrics := train(task, this_run):
             print(json.dumps(metrics))
     return 0
+
+
+def _format(args: argparse.Namespace) -> str:
+    if args.task == QUESTION_ANSWERING:
+        return args.format or "squad"
+    form = bert_options.format_of(args, args.train) or ("conll" if args.task == TAGGING else None)
+    may_be_squad = not args.format and ".json" in args.train.name.lower() and args.train.is_file()
+    if may_be_squad and squad.looks_like_squad(args.train, args.encoding):
+        return "squad"
+    if not form:
+        raise UsageError(f"the name {args.train} does not show its format: pass --format")
+    return form
+
+
+def _from_squad(args: argparse.Namespace, run: Run, recipe: Recipe) -> Finetuning:
+    return QuestionAnswering(run, recipe, args.doc_stride or answering.STRIDE, args.encoding)
 
 
 def _from_conll(args: argparse.Namespace, run: Run, recipe: Recipe) -> Finetuning:
@@ -111,3 +133,6 @@ def _from_table(args: argparse.Namespace, run: Run, recipe: Recipe) -> Finetunin
         held_out = tagged_sentences(args.valid, valid) if valid else None
         return Tagging(run, recipe, sentences, held_out)
     return Classification(run, recipe, records, valid, columns.labels if columns.labels[1:] else ())
+
+
+_READERS = {"table": _from_table, "conll": _from_conll, "squad": _from_squad}

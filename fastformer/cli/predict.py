@@ -1,21 +1,35 @@
 """`fastformer predict`."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 
 from fastformer.cli import bert_options, training_options
 from fastformer.cli.options import UsageError
 from fastformer.cli.training_options import say
-from fastformer.models import folders
+from fastformer.models import (
+    BertForQuestionAnswering,
+    BertForSequenceClassification,
+    BertForTokenClassification,
+    folders,
+)
 from fastformer.models.bert.checkpoint import Source
-from fastformer.models.bert.model import BertForSequenceClassification, BertForTokenClassification
-from fastformer.recipes.bert import common
+from fastformer.models.bert.pretrained import Pretrained
+from fastformer.recipes.bert import answering, common, squad
 from fastformer.recipes.bert.classification import PROBLEM_TYPES, TASK
 from fastformer.recipes.bert.conll import read_conll
-from fastformer.recipes.bert.labels import CLASSIFICATION, REGRESSION, TAGGING, TASKS
+from fastformer.recipes.bert.labels import (
+    CLASSIFICATION,
+    QUESTION_ANSWERING,
+    REGRESSION,
+    TAGGING,
+    TASKS,
+)
 from fastformer.recipes.bert.prediction import Predictor
 from fastformer.recipes.bert.rows import rows_of_texts
 from fastformer.recipes.bert.tagging import words_of
@@ -27,6 +41,10 @@ from fastformer.recipes.text_files import InputError, read_lines
 
 _AT_ONCE = 200_000  # characters between one write and the next
 _LINES_THAT_SHOW_A_FORMAT = 50
+_OWN_HEADS: dict[str, type[Pretrained]] = {
+    TAGGING: BertForTokenClassification,
+    QUESTION_ANSWERING: BertForQuestionAnswering,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", nargs="?", default="-", metavar="FILE", help="default: standard input")
     add("--scores", action="store_true", help="add each label's probability")
     add("--task", choices=TASKS, help="default: as the model's config.json says")
-    bert_options.add_input_arguments(parser, "lines", "table", "conll")
+    bert_options.add_input_arguments(parser, "lines", "table", "conll", "squad")
+    about = f"default: {answering.LONGEST_ANSWER}"
+    add("--max-answer-length", type=training_options.positive_int, metavar="TOKENS", help=about)
     training_options.add_device_arguments(parser)
 
 
@@ -43,11 +63,40 @@ def run(args: argparse.Namespace) -> int:
     device, dtype = training_options.device_and_dtype(args)
     source = common.locate(args.model, say)
     task = _task(source, args.task)
-    kind = BertForTokenClassification if task == TAGGING else BertForSequenceClassification
-    model, faults = common.load_model(kind, source)
+    model, faults = common.load_model(_OWN_HEADS.get(task, BertForSequenceClassification), source)
     if faults:
         raise InputError(faults[0])
-    predictor = Predictor(model.to(device), tokenizer := common.load_tokenizer(source))
+    write = _answer_questions if task == QUESTION_ANSWERING else partial(_label, task=task)
+    try:
+        with autocast(device, dtype):
+            write(args, source, model.to(device))
+    except FloatingPointError as error:
+        raise InputError(f"{error}: its weights are broken, or need --dtype fp32") from None
+    return 0
+
+
+def _answer_questions(args: argparse.Namespace, source: Source, model: Pretrained) -> None:
+    if args.format not in (None, "squad") or args.text_column or args.scores:
+        raise UsageError(f"{args.model} answers SQuAD's JSON, which has no columns or --scores")
+    questions, has_unanswerable = squad.read_squad(args.input, args.encoding, labelled=False)
+    trained = source.json(TASK) if source.is_local else {}
+    limit = common.length_limit(model.config, args.max_length, pairs=True)
+    limit = args.max_length or min(limit, trained.get("max_length", answering.MAX_LENGTH))
+    stride = args.doc_stride or trained.get("doc_stride", answering.STRIDE)
+    windows = answering.Windows(common.load_tokenizer(source), limit, stride)
+    may_abstain = trained.get("may_abstain", has_unanswerable)
+    longest = args.max_answer_length or answering.LONGEST_ANSWER
+    print(json.dumps(answering.answer(model, windows, questions, may_abstain, longest)))
+    if windows.cut_questions:
+        say(f"{windows.cut_questions} of the questions were truncated")
+
+
+def _label(args: argparse.Namespace, source: Source, model: Pretrained, task: str) -> None:
+    may_be_squad = not args.format and args.input.endswith(".json") and Path(args.input).is_file()
+    is_squad = may_be_squad and squad.looks_like_squad(Path(args.input), args.encoding)
+    if is_squad or args.format == "squad" or args.doc_stride or args.max_answer_length:
+        raise UsageError(f"{args.model} does {task}, and answers no questions")
+    predictor = Predictor(model, tokenizer := common.load_tokenizer(source))
     trained_on = source.json(TASK).get("texts") if source.is_local else None
     texts = trained_on or max(1, len(args.text_column))
     limit = common.length_limit(model.config, args.max_length, pairs=texts == 2)
@@ -71,29 +120,24 @@ def run(args: argparse.Namespace) -> int:
         yield from (show(*predictor.answer(next(logits), task)) if x else "\n" for x in block)
 
     for block in text_blocks(items, lambda x: sum(map(len, x)), 1 if _is_typed(args) else _AT_ONCE):
-        try:
-            with autocast(device, dtype):
-                sys.stdout.buffer.writelines(line.encode() for line in answers(block))
-        except FloatingPointError as error:
-            raise InputError(f"{error}: its weights are broken, or need --dtype fp32") from None
+        sys.stdout.buffer.writelines(line.encode() for line in answers(block))
         sys.stdout.buffer.flush()
     if predictor.too_long:
         rest = "; the rest of each was tagged on its own" if task == TAGGING else ""
         say(f"{predictor.too_long} of the texts were truncated to {limit} tokens{rest}")
-    return 0
 
 
 def _task(source: Source, asked: str | None) -> str:
     config = source.config()
     kind = (source.json(folders.CONFIG).get("architectures") or ["model of no stated kind"])[0]
-    if kind not in (BertForSequenceClassification.__name__, BertForTokenClassification.__name__):
+    own = next((task for task, head in _OWN_HEADS.items() if head.__name__ == kind), None)
+    if not own and kind != BertForSequenceClassification.__name__:
         raise InputError(f"{source} is a {kind}, which gives no labels: run finetune-bert on it")
-    tags_words = kind == BertForTokenClassification.__name__
-    if asked and (asked == TAGGING) != tags_words:
+    if asked and (asked if asked in _OWN_HEADS else None) != own:
         raise InputError(f"{source} is a {kind}, which cannot do --task {asked}")
     stated = next((t for t, name in PROBLEM_TYPES.items() if name == config.problem_type), None)
     usual = REGRESSION if config.num_labels == 1 else CLASSIFICATION
-    return TAGGING if tags_words else asked or stated or usual
+    return own or asked or stated or usual
 
 
 def _is_typed(args: argparse.Namespace) -> bool:

@@ -2,11 +2,13 @@
 
 from fastformer.models.bert.config import BertConfig
 from fastformer.models.bert.embedder import BertEmbedder
-from fastformer.models.bert.model import (
-    BertForPreTraining,
+from fastformer.models.bert.language_heads import BertForMaskedLM, BertForPreTraining
+from fastformer.models.bert.model import BertModel
+from fastformer.models.bert.task_heads import (
+    BertForMultipleChoice,
+    BertForQuestionAnswering,
     BertForSequenceClassification,
     BertForTokenClassification,
-    BertModel,
 )
 from fastformer.models.transformer.config import TransformerConfig
 from fastformer.models.transformer.model import Transformer
@@ -14,7 +16,10 @@ from fastformer.models.transformer.model import Transformer
 __all__ = [
     "BertConfig",
     "BertEmbedder",
+    "BertForMaskedLM",
+    "BertForMultipleChoice",
     "BertForPreTraining",
+    "BertForQuestionAnswering",
     "BertForSequenceClassification",
     "BertForTokenClassification",
     "BertModel",

@@ -2,6 +2,8 @@
 
 from typing import Any, TypeVar
 
+from torch.utils import _pytree
+
 Kind = TypeVar("Kind", bound="Output")
 
 
@@ -10,6 +12,15 @@ class Output(dict[str, Any]):
 
     A subclass annotates its names. As a dict, it can be gathered by `nn.DataParallel`.
     """
+
+    def __init_subclass__(cls) -> None:
+        """FSDP, DDP and the exporter find a result's tensors through torch's registry of trees."""
+        _pytree.register_pytree_node(
+            cls,
+            lambda output: (list(output.values()), list(output)),
+            lambda values, names: cls(zip(names, values, strict=True)),
+            serialized_type_name=f"{cls.__module__}.{cls.__name__}",
+        )
 
     @classmethod
     def of(cls: type[Kind], **results: Any) -> Kind:

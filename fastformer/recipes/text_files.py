@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -30,12 +30,23 @@ class Reading(NamedTuple):
 
 
 def read_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Iterator[str]:
-    """Streams a file, compressed or not. "-" is standard input.
+    """The lines of `read_text`, without their ends."""
+    for number, line in enumerate(read_text(path, encoding), 1):
+        if len(line.removesuffix("\n").removesuffix("\r")) > LONGEST_LINE:
+            raise InputError(
+                f"{_name(path)}, line {number}: longer than the limit of {LONGEST_LINE:,} "
+                "characters; split it into lines"
+            )
+        yield line.rstrip("\r\n").lstrip("\ufeff")  # joined files have a mark at each seam
+
+
+def read_text(path: str | os.PathLike[str], encoding: str | None) -> Generator[str, None, None]:
+    """Streams a file, compressed or not, as lines or pieces of long ones. "-" is standard input.
 
     Only LF and CRLF end a line, so that a Unicode line separator or a stray CR never shifts two
     parallel files against each other. CR alone does so in a file that starts without any LF.
     """
-    name, number = "standard input" if path == "-" else os.fspath(path), 0
+    name, number = _name(path), 0
     xopen, detect = require("xopen").xopen, require("chardet").detect
     with ExitStack() as stack:
         try:
@@ -51,23 +62,23 @@ def read_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Ite
             newline = None if "\r" in start and "\n" not in start else "\n"
             text = io.TextIOWrapper(stream, encoding, _MARK_FAULTS, newline)
             stack.callback(lambda: file.closed or text.detach().detach())  # stdin stays open
-            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 2), ""), 1):
+            for line in iter(lambda: text.readline(LONGEST_LINE + 2), ""):
                 if "\0" in line and zipfile.is_zipfile(path):
                     raise InputError(f"{name} is a zip archive or a workbook: extract its text")
                 if "\0" in line:
                     raise InputError(
-                        f"{name}, line {number}: bytes that are not {encoding.upper()} text at "
+                        f"{name}, line {number + 1}: bytes that are not {encoding.upper()} text at "
                         f"column {line.index(chr(0)) + 1}; name the encoding, as in "
                         "--encoding windows-1252, or save the file as UTF-8"
                     )
-                if len(line.removesuffix("\n").removesuffix("\r")) > LONGEST_LINE:
-                    raise InputError(
-                        f"{name}, line {number}: longer than the limit of {LONGEST_LINE:,} "
-                        "characters; split it into lines"
-                    )
-                yield line.rstrip("\r\n").lstrip("\ufeff")  # joined files have a mark at each seam
+                number += line.endswith("\n")
+                yield line
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each decompressor has errors of its own
             cause = getattr(error, "strerror", None) or f"damaged after line {number} ({error})"
             raise InputError(f"cannot read {name}: {cause}") from None
+
+
+def _name(path: str | os.PathLike[str]) -> str:
+    return "standard input" if path == "-" else os.fspath(path)

@@ -14,7 +14,8 @@ from tests.nn.twins import assert_near, real_tokens
 
 PRETRAINING, SEQUENCE = "BertForPreTraining", "BertForSequenceClassification"
 TOKEN = "BertForTokenClassification"
-KINDS = ("BertModel", PRETRAINING, SEQUENCE, TOKEN)
+MASKED, CHOICE, SPAN = "BertForMaskedLM", "BertForMultipleChoice", "BertForQuestionAnswering"
+KINDS = ("BertModel", PRETRAINING, SEQUENCE, TOKEN, MASKED)
 
 
 def twins(kind, **changes):
@@ -34,6 +35,7 @@ def batch(kind="BertModel", side="right"):
             "labels": ids.where(chosen, -100),
             "next_sentence_label": torch.tensor([0, 1, 1]),
         },
+        MASKED: {"labels": ids.where(chosen, -100)},
         SEQUENCE: {"labels": torch.tensor([1, 0, 1])},
         TOKEN: {"labels": types.where(chosen, -100)},
     }
@@ -119,7 +121,9 @@ def test_only_the_tokens_that_count_are_computed(kind):
         model(**inputs)
     read = {SEQUENCE: 3, TOKEN: real.sum()}.get(kind) or 3 + (inputs["labels"][:, 1:] >= 0).sum()
     assert rows == [real.sum(), read]
-    assert any(call.op == "linear_cross_entropy" for call in calls) == (kind == PRETRAINING)
+    assert any(call.op == "linear_cross_entropy" for call in calls) == (
+        kind in (PRETRAINING, MASKED)
+    )
 
 
 def test_hooks_on_projections_apply():

@@ -17,7 +17,7 @@ from fastformer.models.folders import FolderError
 _WEIGHT_FILES = (folders.WEIGHTS, "pytorch_model.bin")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _ENCODER_PARTS = ("embeddings.", "encoder.")
-_TIED = ("cls.predictions.decoder.weight", "cls.predictions.decoder.bias")
+TIED = ("cls.predictions.decoder.weight", "cls.predictions.decoder.bias")
 
 
 class Source:
@@ -142,8 +142,8 @@ def _some(names: list[str], most: int = 10) -> str:
 
 
 def save(model: nn.Module, config: BertConfig, folder: str | os.PathLike[str]) -> None:
-    weights = model.state_dict()
-    for name in set(_TIED) & set(weights):  # safetensors stores no tensor twice
+    weights = model.state_dict(keep_vars=True)
+    for name in set(TIED) & set(weights):  # safetensors stores no tensor twice
         copy = weights.pop(name)
         if not config.tie_word_embeddings:
             weights[name] = copy.clone()

@@ -1,9 +1,10 @@
 """The sizes of a BERT, under Hugging Face's field names."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -73,6 +74,13 @@ class BertConfig:
     id2label: dict[int, str] = None  # type: ignore[assignment]
     problem_type: str | None = None
 
+    # What Trainer and peft read besides
+    model_type: ClassVar[str] = "bert"
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["last_hidden_state"]
+    use_return_dict: ClassVar[bool] = True
+    bos_token_id: ClassVar[int | None] = None
+    eos_token_id: ClassVar[int | None] = None
+
     def __post_init__(self) -> None:
         if self.num_labels is None:
             self.num_labels = len(self.id2label) if self.id2label else 2
@@ -124,3 +132,9 @@ class BertConfig:
         saved = asdict(config) | {"model_type": "bert", "label2id": config.label2id}
         del saved["num_labels"]
         return saved
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def get_text_config(self) -> "BertConfig":
+        return self

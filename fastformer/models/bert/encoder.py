@@ -55,23 +55,53 @@ def layer_norm(config: BertConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
 
-def check_per_token(name: str, tensor: Tensor | None, input_ids: Tensor) -> None:
-    if tensor is not None and tensor.shape != input_ids.shape:
-        raise ValueError(
-            f"{name} must have the shape of input_ids, {list(input_ids.shape)}, "
-            f"not {list(tensor.shape)}"
-        )
+class Inputs(NamedTuple):
+    """A model's arguments, still padded."""
 
+    input_ids: Tensor | None
+    attention_mask: Tensor | None
+    token_type_ids: Tensor | None
+    position_ids: Tensor | None
+    inputs_embeds: Tensor | None
 
-def find_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Layout:
-    if input_ids.dim() != 2 or input_ids.shape[1] == 0:
-        raise ValueError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
-    check_per_token("attention_mask", attention_mask, input_ids)
-    if attention_mask is None:
-        return Layout.full(input_ids.shape[0], input_ids.shape[1], input_ids.device)
-    real = attention_mask != 0
-    real[:, 0] |= ~real.any(1)  # the pooler reads a first token from every row
-    return Layout.packed(real)
+    def shape(self, axes: tuple[str, ...], labels: Tensor | None = None) -> torch.Size:
+        """That of the tokens, which every argument is held to."""
+        name, tokens = self._tokens()
+        embedded = self.input_ids is None
+        shape = tokens.shape[: len(axes)]
+        if tokens.dim() != len(axes) + embedded or shape[-1] == 0:
+            expected = ", ".join((*axes, "width") if embedded else axes)
+            raise ValueError(f"{name} must be [{expected}], not {list(tokens.shape)}")
+        positions = self.position_ids
+        is_for_every_row = positions is not None and positions.shape in (shape[-1:], (1, shape[-1]))
+        for other, tensor in (
+            ("attention_mask", self.attention_mask),
+            ("token_type_ids", self.token_type_ids),
+            ("position_ids", None if is_for_every_row else positions),
+            ("labels", labels),
+        ):
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(
+                    f"{other} must have the shape of {name}, {list(shape)}, "
+                    f"not {list(tensor.shape)}"
+                )
+        return shape
+
+    def layout(self, labels: Tensor | None = None) -> Layout:
+        """`labels`, if there is one for each token, are only checked."""
+        batch, length = self.shape(("batch", "length"), labels)
+        if self.attention_mask is None:
+            return Layout.full(batch, length, self._tokens()[1].device)
+        real = self.attention_mask != 0
+        real[:, 0] |= ~real.any(1)  # the pooler reads a first token from every row
+        return Layout.packed(real)
+
+    def _tokens(self) -> tuple[str, Tensor]:
+        if self.input_ids is not None and self.inputs_embeds is None:
+            return "input_ids", self.input_ids
+        if self.inputs_embeds is not None and self.input_ids is None:
+            return "inputs_embeds", self.inputs_embeds
+        raise ValueError("pass exactly one of input_ids and inputs_embeds")
 
 
 class Embeddings(nn.Module):
@@ -85,15 +115,28 @@ class Embeddings(nn.Module):
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.limit = config.max_position_embeddings
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor | None, layout: Layout) -> Tensor:
-        check_per_token("token_type_ids", token_type_ids, input_ids)
-        length = input_ids.shape[1]
-        if length > self.limit:
-            raise ValueError(f"input_ids has {length} positions, and the model only {self.limit}")
-        ids = layout.pack(input_ids)
-        types = torch.zeros_like(ids) if token_type_ids is None else layout.pack(token_type_ids)
-        words = self.word_embeddings(ids) + self.token_type_embeddings(types)
-        positions = self.position_embeddings(layout.slots()[1] % length)
+    def forward(self, inputs: Inputs, layout: Layout) -> Tensor:
+        length = layout.length
+        if inputs.position_ids is not None:
+            places = layout.pack(inputs.position_ids.expand(layout.batch, length))
+            can_look = places.is_cpu and not torch.compiler.is_compiling()  # with no waiting
+            if can_look and len(wrong := places[(places < 0) | (places >= self.limit)]):
+                raise IndexError(f"position_ids holds {int(wrong[0])}, outside 0..{self.limit - 1}")
+        elif length > self.limit:
+            raise ValueError(f"the input has {length} positions, and the model only {self.limit}")
+        else:
+            places = layout.slots()[1] % length
+        if inputs.input_ids is not None:
+            words = self.word_embeddings(layout.pack(inputs.input_ids))
+        else:
+            assert inputs.inputs_embeds is not None
+            words = layout.pack(inputs.inputs_embeds)
+        types = inputs.token_type_ids
+        types = torch.zeros_like(places) if types is None else layout.pack(types)
+        positions = self.position_embeddings(places)
+        if words.shape[1] != positions.shape[1]:
+            raise ValueError(f"inputs_embeds must have the model's width, {positions.shape[1]}")
+        words = words + self.token_type_embeddings(types)
         embedded = leaves.add_and_normalize(words, None, positions, self.LayerNorm)
         return leaves.add(embedded, self.dropout, None)
 
@@ -115,9 +158,15 @@ class Layer(nn.Module):
         self.output = output(wide)
         self.head_size = width // config.num_attention_heads
 
-    def forward(self, x: Tensor, layout: Layout, selection: Selection | None = None) -> Tensor:
-        """[tokens, width] to the same, or to the selected rows."""
+    def forward(
+        self,
+        x: Tensor,
+        layout: Layout,
+        selection: Selection | None = None,
+        weights: list[Tensor] | None = None,
+    ) -> Tensor:
+        """[tokens, width] to the same, or to the selected rows. `weights` gains the attention's."""
         if selection is None:
-            return run(_WHOLE, self, x, Context(layout))
+            return run(_WHOLE, self, x, Context(layout, weights=weights))
         selected = x.index_select(0, selection.rows)
         return run(_SELECTED, self, selected, Context(selection.layout, x, layout))

@@ -116,6 +116,18 @@ class WordPieces:
             unread = [(ids, rest) for ids, rest, _ in due if not enough or len(ids) <= enough]
         return found
 
+    def located(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the characters that each stands for."""
+        ids: list[int] = []
+        offsets: list[tuple[int, int]] = []
+        passed = 0
+        for span in _spans(text, SPAN):
+            encoded = self.backend.encode(span, add_special_tokens=False)
+            ids += encoded.ids
+            offsets += [(passed + start, passed + end) for start, end in encoded.offsets]
+            passed += len(span)
+        return ids, offsets
+
     def words(self, text: str | Sequence[str]) -> list[Word]:
         """A string is split at spaces and punctuation. A list of words is taken as it is."""
         is_split = not isinstance(text, str)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fastformer.models import folders
-from fastformer.models.bert.model import BertForSequenceClassification
-from fastformer.recipes.bert import common, labels, metrics
+from fastformer.models.bert.task_heads import BertForSequenceClassification
+from fastformer.recipes.bert import labels, metrics
 from fastformer.recipes.bert.finetuning import Finetuning, Recipe, listing, predates_tasks
 from fastformer.recipes.bert.labels import CLASSIFICATION, MULTI_LABEL, REGRESSION, LabelColumn
 from fastformer.recipes.bert.rows import Rows, rows_of_texts
 from fastformer.recipes.blocks import text_blocks
+from fastformer.recipes.digest import Digest
 from fastformer.recipes.run import Run
 from fastformer.recipes.tables import Record, as_class
 from fastformer.recipes.task import HOST
@@ -31,7 +32,7 @@ class _Table:
         self.rows, self.column, self.digest = (
             Rows(task.tokenizer),
             LabelColumn(path),
-            common.Digest(),
+            Digest(),
         )
         self.values: list[Any] = []  # what each distinct label means: a name, a score or names
         halves = 0

@@ -1,16 +1,15 @@
 """What the BERT tasks share: loading, shuffling and saving."""
 
-import hashlib
 import random
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fastformer.models.bert import checkpoint
 from fastformer.models.bert.checkpoint import Source
 from fastformer.models.bert.config import BertConfig
-from fastformer.models.bert.model import Model, Pretrained
+from fastformer.models.bert.pretrained import Model, Pretrained
 from fastformer.models.bert.tokenizer import WordPieces
 from fastformer.recipes import checkpoints
 from fastformer.recipes.task import Example, Task
@@ -67,18 +66,3 @@ def shuffled_batches(items: Items, size: int, seed: int, epoch: int) -> list[Ite
     random.Random(f"order {seed} {epoch}").shuffle(order)
     order.reverse()  # stored runs count on the order of `random.sample`, which this is
     return [order[start : start + size] for start in range(0, len(order), size)]
-
-
-class Digest:
-    """Of the data as read, by which a resumed run knows it again."""
-
-    def __init__(self, items: Iterable[object] = ()) -> None:
-        self._state = hashlib.sha256()
-        for item in items:
-            self.add(item)
-
-    def add(self, item: object) -> None:
-        self._state.update(ascii(item).encode())
-
-    def __str__(self) -> str:
-        return self._state.hexdigest()[:16]

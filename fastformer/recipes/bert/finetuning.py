@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastformer.models.bert.checkpoint import Source
-from fastformer.models.bert.model import Pretrained
+from fastformer.models.bert.pretrained import Pretrained
 from fastformer.recipes.bert import common
 from fastformer.recipes.bert.prediction import Predictor
 from fastformer.recipes.bert.rows import Rows
+from fastformer.recipes.digest import Digest
 from fastformer.recipes.run import Run
 
 
@@ -53,7 +54,7 @@ class Finetuning(common.BertTask[int]):
     def tokens(self, example: int) -> int:
         return self.rows.starts[example + 1] - self.rows.starts[example]
 
-    def _depend_on(self, task: str, data: common.Digest) -> None:
+    def _depend_on(self, task: str, data: Digest) -> None:
         self.run.depends_on({"data": str(data)})
         if not predates_tasks(self.run):
             self.run.depends_on({"task": task, "rows with a label": len(self.examples)})

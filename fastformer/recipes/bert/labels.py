@@ -14,11 +14,12 @@ from pathlib import Path
 from fastformer.recipes.tables import Record, as_class
 from fastformer.recipes.text_files import InputError
 
-CLASSIFICATION, REGRESSION, MULTI_LABEL, TAGGING = TASKS = (
+CLASSIFICATION, REGRESSION, MULTI_LABEL, TAGGING, QUESTION_ANSWERING = TASKS = (
     "classification",
     "regression",
     "multi-label",
     "tagging",
+    "question-answering",
 )
 SEPARATORS = ",;|"
 _NO_LABEL = {"-", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#div/0!", "#value!", "#ref!"}

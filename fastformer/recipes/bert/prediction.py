@@ -6,23 +6,23 @@ from itertools import tee
 import torch
 from torch import Tensor
 
-from fastformer.models.bert.model import Pretrained
+from fastformer.models.bert.pretrained import Pretrained
 from fastformer.models.bert.tokenizer import Row, WordPieces
 from fastformer.recipes.bert.labels import MULTI_LABEL, REGRESSION, SEPARATORS
 from fastformer.recipes.bert.metrics import OUTSIDE
 from fastformer.recipes.bert.rows import rows_of_words
 from fastformer.recipes.blocks import blocks
 
-_BATCH_TOKENS = 4096
+BATCH_TOKENS = 4096
 Prediction = tuple[str, str]  # the answer, and its probability
 
 
 class Predictor:
     def __init__(
-        self, model: Pretrained, tokenizer: WordPieces, batch_tokens: int = _BATCH_TOKENS
+        self, model: Pretrained, tokenizer: WordPieces, batch_tokens: int = BATCH_TOKENS
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self.batch_tokens = min(batch_tokens, _BATCH_TOKENS)
+        self.batch_tokens = min(batch_tokens, BATCH_TOKENS)
         self.names = [name for _, name in sorted(model.config.id2label.items())]
         self.separator = next((s for s in SEPARATORS if s not in "".join(self.names)), "\t")
         self.too_long = 0  # the sentences that `tag` has met

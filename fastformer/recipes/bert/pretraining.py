@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from fastformer.models.bert.checkpoint import Source
 from fastformer.models.bert.config import BertConfig
-from fastformer.models.bert.model import IGNORED, BertForPreTraining
+from fastformer.models.bert.language_heads import BertForPreTraining
+from fastformer.models.bert.model import IGNORED
 from fastformer.models.bert.tokenizer import WordPieces, padded
 from fastformer.recipes.bert import common
 from fastformer.recipes.bert.corpus import Corpus, Pair
 from fastformer.recipes.blocks import blocks
+from fastformer.recipes.digest import Digest
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import HOST
 from fastformer.recipes.text_files import InputError, read_lines
@@ -41,8 +43,8 @@ class Pretraining(common.BertTask[Pair]):
         )
         facts |= {name: getattr(recipe, name) for name in ("lowercase", "batch_size", "max_length")}
         encoding, tokens = recipe.encoding, recipe.vocabulary
-        facts["vocabulary"] = tokens and str(common.Digest(read_lines(tokens, encoding)))
-        run.depends_on(facts | {"text": str(common.Digest(_lines(files, encoding)))})
+        facts["vocabulary"] = tokens and str(Digest(read_lines(tokens, encoding)))
+        run.depends_on(facts | {"text": str(Digest(_lines(files, encoding)))})
         self.validation_tokens = min(_VALIDATION_TOKENS, run.settings.micro_batch_tokens)
 
         if run.checkpoint or isinstance(start, str):
@@ -66,7 +68,7 @@ class Pretraining(common.BertTask[Pair]):
         )
         if self.valid:
             run.say(self.valid.summary)
-            self.valid_digest = str(common.Digest([self.valid.ids]))
+            self.valid_digest = str(Digest([self.valid.ids]))
             self.metrics = ("masked_lm_loss", "next_sentence_accuracy")
 
     def batches(self, epoch: int) -> list[list[Pair]]:

@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastformer.models.bert.model import IGNORED, BertForTokenClassification
+from fastformer.models.bert.model import IGNORED
+from fastformer.models.bert.task_heads import BertForTokenClassification
 from fastformer.models.bert.tokenizer import padded
-from fastformer.recipes.bert import common, labels, metrics
+from fastformer.recipes.bert import labels, metrics
 from fastformer.recipes.bert.conll import Sentence
 from fastformer.recipes.bert.finetuning import Finetuning, Recipe, listing
 from fastformer.recipes.bert.rows import Rows, rows_of_words
+from fastformer.recipes.digest import Digest
 from fastformer.recipes.run import Run
 from fastformer.recipes.tables import Record
 from fastformer.recipes.task import HOST
@@ -46,7 +48,7 @@ class Tagging(Finetuning):
         valid_sentences: Iterable[Sentence] | None,
     ) -> None:
         super().__init__(run, recipe)
-        self.rows, self.counted, data = Rows(self.tokenizer), array("i"), common.Digest()
+        self.rows, self.counted, data = Rows(self.tokenizer), array("i"), Digest()
         self.tags = array("i")  # beside each of the rows' ids, numbered as they first occur
         numbers: dict[str, int] = {}
         lines: dict[str, int] = {}
@@ -73,7 +75,7 @@ class Tagging(Finetuning):
         self.valid = list(valid_sentences or ())
         if self.valid:
             run.say(f"{recipe.valid}: {len(self.valid):,} sentences")
-            self.valid_digest = str(common.Digest(sentence[1:] for sentence in self.valid))
+            self.valid_digest = str(Digest(sentence[1:] for sentence in self.valid))
             self.metrics = (*["f1", "precision", "recall"] * (metrics.OUTSIDE in names), "accuracy")
         if unseen := {tag for sentence in self.valid for tag in sentence.tags} - set(names):
             run.say(
