@@ -18,7 +18,15 @@ _CPU_SHAPES = ((64, 8, 32, 64), (16, 12, 128, 64), (4, 12, 512, 64), (1, 8, 2048
 _GPU_SHAPES = tuple((16384 // length, 12, length, 64) for length in (128, 512, 1024, 2048, 4096))
 _QUICK_CPU_SHAPES = ((8, 12, 128, 64), (2, 8, 512, 64))
 # What a CPU's default run times in bf16 as well as in fp32.
-_CPU_BF16_CASES = ("unmasked", "padding+dropout", "sentences", "full", "random")
+_CPU_BF16_CASES = (
+    "unmasked",
+    "padding+dropout",
+    "sentences",
+    "full",
+    "random",
+    "forward",
+    "whisper-tiny",
+)
 _TOLERABLE_EMULATED_FLOPS = 1e9
 
 
@@ -48,7 +56,8 @@ def benchmarks(
             if unasked_bf16 and not (has_target or workload.case in _CPU_BF16_CASES):
                 continue
             reason = workload.obstacle()
-            if emulated and workload.flops > (0 if quick else _TOLERABLE_EMULATED_FLOPS):
+            is_large = workload.flops > (0 if quick else _TOLERABLE_EMULATED_FLOPS)
+            if emulated and (is_large or isinstance(workload, families.FamilyStep)):
                 reason = (
                     "this CPU has no BF16 instructions, so stock products can take minutes; "
                     "--dtype bf16 runs them all the same"
@@ -74,6 +83,7 @@ def _ops(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
     shapes = _GPU_SHAPES if on_gpu else _CPU_SHAPES
     yield from _main_attention(dtype, shapes)
     unmasked = [Attention("unmasked", dtype, *shape) for shape in shapes]
+    yield from (replace(w, case="forward", trains=False) for w in unmasked)
     # Odd lengths, which fill no tile or vector.
     yield from (replace(w, case="ragged", length=w.length * 9 // 10 | 1) for w in unmasked)
     for size in (32, 128):
