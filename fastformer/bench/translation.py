@@ -191,7 +191,8 @@ class BeamSearch(_Translation):
 
     def _search(self, decoder: Decoder, ids: Tensor) -> Tensor:
         most = ids.new_full((len(ids),), self.new_tokens)
-        return beam_search(decoder, SearchLimits(self.beams, 1, self.new_tokens, most), self.config)
+        limits = SearchLimits(self.beams, 1, self.new_tokens, most)
+        return beam_search(decoder, limits, self.config)[0]
 
 
 class _Recording:

@@ -103,13 +103,13 @@ def _attend(body: Attention, layer: nn.Module, x: Tensor, context: Context) -> T
         projected = list(projected[0].split([own, shared, shared], -1))
     heads = [leaves.split_heads(tensor, head_size) for tensor in projected]
 
+    if body.cross and context.cache is None:
+        assert context.memory is not None
+        heads += project_memory(body, layer, context.memory)
+    heads[:2] = _position(body, layer, heads[:2], context.rotation)
     if context.cache is not None:
         out = context.cache.attend_to_memory(*heads) if body.cross else context.cache.attend(*heads)
     else:
-        if body.cross:
-            assert context.memory is not None
-            heads += project_memory(body, layer, context.memory)
-        heads[:2] = _position(body, layer, heads[:2], context.rotation)
         out, weights = context.layout.attend(
             heads[0],
             heads[1],

@@ -12,8 +12,10 @@ from fastformer.cli import (
     compile,
     finetune_bert,
     info,
+    parse,
     predict,
     pretrain_bert,
+    train_parser,
     train_translation,
     translate,
 )
@@ -29,12 +31,14 @@ _COMMANDS = {
     "info": (info, "show the versions, the hardware and the back ends chosen"),
     "train-translation": (train_translation, "train an encoder-decoder on parallel text"),
     "translate": (translate, "translate each line of a file or of standard input"),
+    "train-parser": (train_parser, "train an encoder-decoder to write constituency trees"),
+    "parse": (parse, "write a tree for each line of words"),
     "pretrain-bert": (pretrain_bert, "pre-train a BERT on plain text"),
     "finetune-bert": (
         finetune_bert,
-        "fine-tune a BERT to classify or score texts, or to tag words",
+        "fine-tune a BERT to classify or score texts, to tag words or to answer questions",
     ),
-    "predict": (predict, "label new text with a fine-tuned BERT"),
+    "predict": (predict, "label new text, or answer questions, with a fine-tuned BERT"),
 }
 _MEMORY_OPTIONS = ("--micro-batch-tokens", "--num-beams", "--max-length")
 

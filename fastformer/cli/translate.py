@@ -1,27 +1,26 @@
 """`fastformer translate`."""
 
 import argparse
-import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
-from fastformer.cli import training_options
-from fastformer.cli.training_options import finite_float, positive_int
+import torch
+
+from fastformer.cli import training_options, transformer_options
+from fastformer.cli.options import UsageError
+from fastformer.cli.training_options import finite_float, natural, positive_float, positive_int
 from fastformer.recipes import checkpoints
-from fastformer.recipes.blocks import text_blocks
 from fastformer.recipes.optimization import autocast
-from fastformer.recipes.text_files import InputError, read_lines
+from fastformer.recipes.text_files import InputError
 from fastformer.recipes.translation.translator import Translator, load
-from fastformer.recipes.translation.vocabulary import Vocabulary
 
-_SORTED_AT_ONCE = 400_000  # characters
+_BEAMS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    transformer_options.add_input_arguments(parser)
     add = parser.add_argument
-    add("model", type=Path, metavar="DIR", help="the --out of a run, or one of its checkpoints")
-    add("input", nargs="?", default="-", metavar="FILE", help="default: standard input")
-    add("--num-beams", type=positive_int, default=5, metavar="N", help="1 is greedy (default: 5)")
+    add("--num-beams", type=positive_int, metavar="N", help=f"1 is greedy (default: {_BEAMS})")
     add(
         "--length-penalty",
         type=finite_float,
@@ -35,46 +34,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: twice the line's tokens, plus 50",
     )
-    add(
-        "--max-length",
-        type=positive_int,
-        default=2048,
-        metavar="TOKENS",
-        help="refuse a longer line, whose time grows with its square (default: %(default)s)",
-    )
-    training_options.add_reading_arguments(parser)
-    training_options.add_device_arguments(parser)
+    add("--n-best", type=positive_int, metavar="N", help="N lines for each line, with scores")
+    add("--scores", action="store_true", help="add each translation's score, after a tab")
+    add = parser.add_argument_group("sampling, which any of the first four turns on").add_argument
+    add("--sample", action="store_true", help="draw translations, in place of searching")
+    add("--temperature", type=positive_float, metavar="T", help="divides the logits (default: 1)")
+    add("--top-k", type=positive_int, metavar="K", help="from the K likeliest tokens")
+    add("--top-p", type=positive_float, metavar="P", help="from the likeliest that add up to P")
+    add("--seed", type=natural, metavar="N", help="default: another one each time")
 
 
 def run(args: argparse.Namespace) -> int:
     device, dtype = training_options.device_and_dtype(args)
+    options = _search(args, device)
     model, vocabulary = load(checkpoints.newest_model(args.model, training_options.say))
-    search = args.num_beams, args.length_penalty, args.max_new_tokens
-    translator = Translator(model.to(device), vocabulary, *search)
-    for lines in _chunks(args, vocabulary):
+    if (longest := model.config.longest) and (args.max_new_tokens or 0) > longest:
+        raise UsageError(f"--max-new-tokens is above the model's {longest:,} learned positions")
+    translator = Translator(model.to(device), vocabulary, options)
+    has_scores = args.scores or args.n_best
+    for lines in _chunks(args, translator):
         with autocast(device, dtype):
-            translations = translator(lines)
-        sys.stdout.buffer.write("".join(f"{line}\n" for line in translations).encode())
-        sys.stdout.buffer.flush()
+            found = translator.scored(lines)
+        transformer_options.write_lines(
+            f"{text}\t{score:.4f}" if has_scores else text for each in found for text, score in each
+        )
     if translator.cut_short:
-        print(
-            f"{translator.cut_short} of the translations reached the length limit; "
-            "--max-new-tokens raises it",
-            file=sys.stderr,
+        remedy = "--max-new-tokens raises it" + f", up to {longest}" * bool(longest)
+        training_options.say(
+            f"{translator.cut_short} of the translations reached the length limit; {remedy}"
         )
     return 0
 
 
-def _chunks(args: argparse.Namespace, vocabulary: Vocabulary) -> Iterator[list[str]]:
-    is_typed = args.input == "-" and sys.stdin.isatty()  # someone is waiting for each line
-    lines = enumerate(sys.stdin if is_typed else read_lines(args.input, args.encoding), 1)
-    most = args.max_length
-    for block in text_blocks(lines, lambda pair: len(pair[1]), 1 if is_typed else _SORTED_AT_ONCE):
+def _search(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    """The options of `generate`."""
+    filters = transformer_options.given(args, "temperature", "top_k", "top_p")
+    results = args.n_best or 1
+    options = transformer_options.given(args, "length_penalty", "max_new_tokens")
+    options["num_return_sequences"] = results
+    if not (filters or args.sample):
+        if args.seed is not None:
+            raise UsageError("a search draws nothing: --seed needs --sample")
+        if results > (args.num_beams or results):
+            raise UsageError(f"--n-best {results} needs at least as many --num-beams")
+        return options | {"num_beams": args.num_beams or max(_BEAMS, results)}
+    if (args.num_beams or 1) > 1:
+        raise UsageError("sampling has no beams: leave out --num-beams")
+    if (args.top_p or 1) > 1:
+        raise UsageError(f"--top-p must be at most 1, not {args.top_p}")
+    generator = torch.Generator(device)
+    generator.manual_seed(generator.seed() if args.seed is None else args.seed)
+    return options | filters | {"do_sample": True, "generator": generator}
+
+
+def _chunks(args: argparse.Namespace, translator: Translator) -> Iterator[list[str]]:
+    vocabulary, longest = translator.vocabulary, translator.model.config.longest
+    most = min(args.max_length, longest or args.max_length)
+    remedy = (
+        ": the model's learned positions end there"
+        if most == longest
+        else ", or raise --max-length"
+    )
+    for block in transformer_options.input_blocks(args):
         for number, line in block:
             if vocabulary.surely_exceeds(line, most) or len(vocabulary.encode([line])[0]) > most:
                 raise InputError(
                     f"{args.input}, line {number}: longer than the limit of {most:,} tokens; "
-                    "split it into sentences, or raise --max-length"
+                    f"split it into sentences{remedy}"
                 )
         if block[0][0] == 1 and all("\t" in line.strip() for _, line in block):
             training_options.say(

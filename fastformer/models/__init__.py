@@ -12,6 +12,7 @@ from fastformer.models.bert.task_heads import (
 )
 from fastformer.models.transformer.config import TransformerConfig
 from fastformer.models.transformer.model import Transformer
+from fastformer.models.transformer.positions import sinusoids_2d
 
 __all__ = [
     "BertConfig",
@@ -25,4 +26,5 @@ __all__ = [
     "BertModel",
     "Transformer",
     "TransformerConfig",
+    "sinusoids_2d",
 ]

@@ -57,6 +57,40 @@ def test_one_line_comes_out_for_each_that_goes_in(run, trained, tmp_path, monkey
     assert run("translate", str(checkpoint), "--num-beams", "1") == (0, expected, "")
 
 
+def test_the_n_best_come_with_scores(run, trained, tmp_path):
+    (path := tmp_path / "input").write_text(f"{ENGLISH[0]}\n\n{ENGLISH[3]}\n")
+    rows = [
+        line.split("\t")
+        for line in run("translate", str(trained), str(path), "--n-best=2")[1].splitlines()
+    ]
+    assert [text for text, _ in rows[::2]] == [GERMAN[0], "", GERMAN[3]]
+    assert 0 >= float(rows[0][1]) > float(rows[1][1])
+    assert "--num-beams" in run("translate", str(trained), "--n-best=3", "--num-beams=2")[2]
+
+
+def test_sampling_repeats_with_a_seed(run, command, trained):
+    line = "translate", str(trained), command[2], "--max-new-tokens=6"
+    first, again, other = (run(*line, "--temperature=5", f"--seed={seed}")[1] for seed in (1, 1, 2))
+    assert first == again != other
+    assert run(*line, "--top-k=1")[1] == run(*line, "--num-beams=1")[1]
+    assert "--seed needs --sample" in run(*line, "--seed=1")[2]
+
+
+def test_other_positions_and_embeddings(run, command, tmp_path):
+    out, train = (
+        str(tmp_path / "out"),
+        [*command, "--max-steps=1", "--resume", "--separate-embeddings"],
+    )
+    status, _, err = run(*train, "--out", out, "--positions=learned", "--max-positions=5")
+    assert (status, "longer than 5 tokens" in err) == (0, True)
+    assert {"source_embedding.weight", "target_positions.weight"} < weights(Path(out)).keys()
+    assert "line 2: longer than the limit of 5 tokens" in run("translate", out, command[2])[2]
+    assert (
+        "with positions learned, not rotary" in run(*train, "--out", out, "--positions=rotary")[2]
+    )
+    assert "needs --positions learned" in run(*train, "--out", out, "--max-positions=5")[2]
+
+
 def test_translations_that_are_cut_short_are_counted(run, command, trained):
     status, out, err = run("translate", str(trained), command[2], "--max-new-tokens", "2")
     assert (status, out.splitlines()[0]) == (0, "Ein Hund")

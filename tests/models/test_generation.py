@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fastformer.blocks.layout import Layout
 from fastformer.models.transformer.cache import CachedDecoder
+from fastformer.models.transformer.sampling import Sampling
 from tests.models.test_transformer import SOURCE, small
 
 
@@ -73,6 +74,91 @@ def test_a_beam_that_holds_everything_finds_the_best(copier, penalty):
         assert output == [1, *best[best >= 0].tolist()]
 
 
+def scores_of(model, source, outputs, penalty=1.0):
+    labels = outputs[:, 1:].where(outputs[:, 1:] != 0, -100)
+    logits = model(source, source != 0, labels=labels).logits
+    losses = F.cross_entropy(logits.mT, labels, reduction="none").sum(1)
+    return -losses / (labels >= 0).sum(1) ** penalty
+
+
+def test_the_n_best_of_a_beam_that_holds_everything(copier):
+    words, source = range(3, 11), sentences(2)
+    rows = [(2, 0, 0), *((w, 2, 0) for w in words), *product(words, words, range(2, 11))]
+    every = F.pad(torch.tensor(rows), (1, 0), value=1)
+    found = copier.generate(
+        source,
+        num_beams=600,
+        max_new_tokens=3,
+        num_return_sequences=5,
+        return_dict_in_generate=True,
+    )
+    for index, ids in enumerate(source):
+        scores, order = scores_of(copier, ids.expand(len(every), -1), every).topk(5)
+        own = slice(5 * index, 5 * index + 5)
+        assert unpadded(found.sequences[own]) == unpadded(every[order])
+        torch.testing.assert_close(found.sequences_scores[own], scores)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_samples_repeat_by_seed_and_carry_their_scores(copier, use_cache):
+    source = sentences(4)
+    first, again, other = (
+        copier.generate(
+            source,
+            do_sample=True,
+            temperature=1.5,
+            num_return_sequences=3,
+            length_penalty=0.5,
+            use_cache=use_cache,
+            generator=torch.Generator().manual_seed(seed),
+            return_dict_in_generate=True,
+        )
+        for seed in (0, 0, 1)
+    )
+    assert unpadded(first.sequences) == unpadded(again.sequences) != unpadded(other.sequences)
+    scores = scores_of(copier, source.repeat_interleave(3, 0), first.sequences, 0.5)
+    torch.testing.assert_close(first.sequences_scores, scores)
+    assert (scores.view(4, 3).diff() <= 1e-5).all()
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-30}])
+def test_the_narrowest_sampling_is_greedy(copier, narrow):
+    source = sentences(5)
+    assert torch.equal(copier.generate(source, do_sample=True, **narrow), copier.generate(source))
+
+
+@pytest.mark.parametrize(
+    ("filters", "weights"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0.5}, [0.01, 0.25, 0.0225, 0.0625]),
+        ({"top_k": 3}, [0, 0.5, 0.15, 0.25]),
+        ({"top_p": 0.7}, [0, 0.5, 0, 0.25]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+    ],
+)
+def test_how_often_each_token_is_drawn(filters, weights):
+    sampling = Sampling(**filters, generator=torch.Generator().manual_seed(0))
+    drawn = sampling.draw(torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log(), 20_000)
+    shares, expected = drawn[0].bincount(minlength=4) / 20_000, torch.tensor(weights) / sum(weights)
+    torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)
+    assert torch.equal(shares == 0, expected == 0)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True}])
+def test_only_allowed_tokens_are_written(copier, options):
+    wanted = torch.tensor([[4, 2, 2, 2], [9, 8, 7, 2]])
+
+    def allowed(rows, prefixes):
+        return F.one_hot(wanted[rows, prefixes.shape[1] - 1], 11).bool()
+
+    found = copier.generate(
+        sentences(2), allowed_tokens=allowed, return_dict_in_generate=True, **options
+    )
+    assert unpadded(found.sequences) == [[1, 4, 2], [1, 9, 8, 7, 2]]
+    assert not found.sequences_scores.any()
+
+
 def test_length_limits(copier):
     assert copier.generate(SOURCE, num_beams=2, max_new_tokens=1).shape == (3, 2)
     long = copier.generate(SOURCE[1:2], min_new_tokens=70, max_new_tokens=70)
@@ -103,6 +189,13 @@ def test_dropout_is_off_and_the_mode_comes_back():
         {"max_new_tokens": 0},
         {"max_new_tokens": 2, "min_new_tokens": 3},
         {"length_penalty": float("nan")},
+        {"num_return_sequences": 3, "num_beams": 2},
+        {"num_return_sequences": 0},
+        {"temperature": 0.5},
+        {"temperature": 0, "do_sample": True},
+        {"top_p": 1.5, "do_sample": True},
+        {"top_k": -1, "do_sample": True},
+        {"num_beams": 2, "do_sample": True},
     ],
 )
 def test_bad_options(options):

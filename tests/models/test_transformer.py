@@ -8,10 +8,17 @@ from torch import nn
 
 import fastformer as ff
 from fastformer.models import Transformer, TransformerConfig
-from fastformer.models.transformer.layers import sinusoids
+from fastformer.models.transformer.positions import sinusoids
 
 SOURCE = torch.tensor([[5, 6, 7, 8, 2], [9, 2, 0, 0, 0], [4, 4, 3, 2, 0]])
 LABELS = torch.tensor([[7, 2, -100, -100], [3, 9, 10, 2], [2, -100, -100, -100]])
+VARIANTS = [
+    {},
+    {"norm_first": True},
+    {"positions": "learned", "share_embeddings": False},
+    {"positions": "rotary"},
+    {"positions": "rotary", "norm_first": True},
+]
 
 
 def small(seed=0, **changes):
@@ -20,7 +27,8 @@ def small(seed=0, **changes):
     torch.manual_seed(seed)
     model = Transformer(TransformerConfig(**sizes | changes))
     for parameter in model.parameters():
-        if parameter.dim() == 1:  # or a bias or norm in the wrong place would not show
+        # Or a bias, a norm or learned positions in the wrong place would not show.
+        if parameter.dim() == 1 or len(parameter) == model.config.max_positions:
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model
 
@@ -33,8 +41,16 @@ def plain_logits(weights, config, source, target):
         pair = weights[f"{name}.weight"], weights[f"{name}.bias"]
         return F.layer_norm(x, (width,), *pair) if name.endswith("norm") else F.linear(x, *pair)
 
-    def attend(*qkv, causal=False):
+    def rotate(heads):
+        pairs, half = torch.complex(*heads.chunk(2, -1)), heads.shape[-1] // 2
+        angles = torch.arange(heads.shape[1])[:, None] / 10000 ** (torch.arange(half) / half)
+        turned = pairs * torch.exp(1j * angles)
+        return torch.cat((turned.real, turned.imag), -1)
+
+    def attend(*qkv, causal=None):
         q, k, v = (t.unflatten(1, (config.nhead, -1)).transpose(0, 1) for t in qkv)
+        if causal is not None and config.positions == "rotary":
+            q, k = rotate(q), rotate(k)
         scores = q @ k.mT / math.sqrt(q.shape[-1])
         if causal:
             scores = scores + torch.full_like(scores, -math.inf).triu(1)
@@ -55,7 +71,16 @@ def plain_logits(weights, config, source, target):
             [(math.sin, math.cos)[i % 2](p / 10000 ** (i // 2 * 2 / width)) for i in range(width)]
             for p in range(len(ids))
         ]
-        x, opening = table[ids] * width**0.5 + table.new_tensor(waves), f"{name}.input_norm"
+        side = "source" if memory is None else "target"
+        added = table.new_tensor(waves) * (config.positions == "sinusoidal")
+        if config.positions == "learned":
+            added = weights[f"{side}_positions.weight"][: len(ids)]
+        own = (
+            table
+            if memory is not None or config.share_embeddings
+            else weights["source_embedding.weight"]
+        )
+        x, opening = own[ids] * width**0.5 + added, f"{name}.input_norm"
         kinds = ("self", "feed_forward") if memory is None else ("self", "cross", "feed_forward")
         for at in (f"{name}.layers.0", f"{name}.layers.1"):
             for kind in kinds:
@@ -69,9 +94,9 @@ def plain_logits(weights, config, source, target):
     return stack("decoder", target, stack("encoder", source)) @ table.T
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_logits_loss_and_gradients_follow_the_formulas(norm_first):
-    model = small(norm_first=norm_first)
+@pytest.mark.parametrize("changes", VARIANTS, ids=str)
+def test_logits_loss_and_gradients_follow_the_formulas(changes):
+    model = small(**changes)
     weights = {name: p.detach().double().requires_grad_() for name, p in model.named_parameters()}
     expected = torch.cat(
         [
@@ -86,7 +111,7 @@ def test_logits_loss_and_gradients_follow_the_formulas(norm_first):
         trained = model(SOURCE, SOURCE != 0, labels=LABELS, label_smoothing=0.1)
     trained.loss.backward()
     ops = {"packed_attention", "add_layer_norm", "feed_forward", "linear_cross_entropy"}
-    assert {call.op for call in calls} == ops
+    assert {call.op for call in calls} == ops | ({model.config.positions} & {"rotary"})
     assert trained.logits is None
     assert trained.loss is trained["loss"] is trained[0]
     assert trained.loss.item() == pytest.approx(loss.item(), abs=1e-5)

@@ -5,10 +5,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastformer.blocks.composed import Context
+from fastformer.blocks.composed import Context, Rotation
 from fastformer.blocks.layout import Layout
-from fastformer.models.transformer.config import TransformerConfig
-from fastformer.models.transformer.layers import Stack, sinusoids
+from fastformer.models.transformer.layers import Stack
 from fastformer.ops.attention import attention
 
 _FIRST_CAPACITY = 16
@@ -17,10 +16,11 @@ _FIRST_CAPACITY = 16
 class Model(Protocol):
     """The parts of the encoder-decoder that decoding uses."""
 
-    config: TransformerConfig
     decoder: Stack
 
-    def _embed(self, ids: Tensor, encoded_positions: Tensor) -> Tensor: ...
+    def _embed(
+        self, side: str, ids: Tensor, positions: Tensor, places: Tensor | None = None
+    ) -> tuple[Tensor, Rotation | None]: ...
 
     def _decode(self, ids: Tensor, target: Layout, memory: Tensor, source: Layout) -> Tensor: ...
 
@@ -36,10 +36,9 @@ class CachedDecoder:
     def next_logits(self, prefixes: Tensor) -> Tensor:
         model = self.model
         position = prefixes.new_full((1,), prefixes.shape[1] - 1)
-        embedded = model._embed(prefixes[:, -1], sinusoids(position, model.config.d_model))
-        return model._logits(
-            model.decoder(embedded, Context(Layout(len(prefixes), 1)), self.caches)
-        )
+        embedded, rotation = model._embed("target", prefixes[:, -1], position)
+        context = Context(Layout(len(prefixes), 1), rotation=rotation)
+        return model._logits(model.decoder(embedded, context, self.caches))
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         for cache in self.caches:

@@ -1,7 +1,9 @@
 """The sizes and options of the encoder-decoder."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
+
+POSITIONS = ("sinusoidal", "learned", "rotary")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,11 @@ class TransformerConfig:
     pad_token_id: int = 0
     bos_token_id: int = 1
     eos_token_id: int = 2
+    positions: str = "sinusoidal"
+    max_positions: int = 1024  # of learned ones; the others have no limit
+    share_embeddings: bool = True  # the source's with the target's, which are also the output's
+
+    is_encoder_decoder: ClassVar[bool] = True
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "TransformerConfig":
@@ -36,6 +43,8 @@ class TransformerConfig:
                 valid, expected = isinstance(value, bool), "True or False"
             elif field.type is float:
                 valid, expected = isinstance(value, int | float) and 0 <= value < 1, "in [0, 1)"
+            elif name == "positions":
+                valid, expected = value in POSITIONS, f"one of {', '.join(POSITIONS)}"
             elif name.endswith("_token_id"):
                 valid = isinstance(value, int) and 0 <= value < self.vocab_size
                 expected = f"a token of the vocabulary of {self.vocab_size}"
@@ -45,6 +54,13 @@ class TransformerConfig:
                 raise ValueError(f"{name} must be {expected}, not {value!r}")
         if self.d_model % self.nhead:
             raise ValueError(f"nhead, {self.nhead}, must divide d_model, {self.d_model}")
+        if self.positions == "rotary" and (head_size := self.d_model // self.nhead) % 2:
+            raise ValueError(f"rotary positions need an even d_model / nhead, not {head_size}")
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that a source or a target may have."""
+        return self.max_positions if self.positions == "learned" else None
 
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -1,6 +1,8 @@
 """The encoder's and the decoder's layers, over tokens that are the rows of one matrix."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +18,9 @@ _CROSS = Attention(("cross_query", "cross_key_value"), "cross_out", "head_size",
 _NET = FeedForward("expand", torch.relu, "contract", "activation_dropout")
 
 
-def _block(is_decoder: bool, norm_first: bool) -> Block:
-    bodies: tuple[Attention | FeedForward, ...] = (
-        (_SELF, _CROSS, _NET) if is_decoder else (_SELF, _NET)
-    )
+def _block(is_decoder: bool, norm_first: bool, rotates: bool) -> Block:
+    own = replace(_SELF, rotary="halves") if rotates else _SELF
+    bodies: list[Attention | FeedForward] = [own, *[_CROSS] * is_decoder, _NET]
     norms = ("self_norm", *["cross_norm"] * is_decoder, "feed_forward_norm")
     if not norm_first:
         return Block(tuple(Step(b, None, n, "dropout") for b, n in zip(bodies, norms, strict=True)))
@@ -27,7 +28,7 @@ def _block(is_decoder: bool, norm_first: bool) -> Block:
     return Block(tuple(Step(body, norm, None, "dropout") for body, norm in opened), norms[-1])
 
 
-_BLOCKS = [[_block(is_decoder, first) for first in (False, True)] for is_decoder in (False, True)]
+_BLOCKS = {facts: _block(*facts) for facts in product((False, True), repeat=3)}
 
 
 class Layer(nn.Module):
@@ -60,7 +61,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, stream: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Sub-layers read `x` and add to `stream`; with post-norm the two are one tensor."""
-        block = _BLOCKS["cross_out" in self._modules][self.norm_first]
+        block = _BLOCKS["cross_out" in self._modules, self.norm_first, context.rotation is not None]
         if self.norm_first:
             stream, x = run(block, self, stream, context, x)
         else:
@@ -87,13 +88,6 @@ class Stack(nn.Module):
                 x, stream, context._replace(cache=caches[index]) if caches else context
             )
         return x
-
-
-def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """[N, width] in fp32, sines in the even columns and cosines in the odd."""
-    exponents = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32) / width
-    angles = positions[:, None] * 10000**-exponents
-    return torch.stack((angles.sin(), angles.cos()), dim=2).flatten(1)[:, :width]
 
 
 def _linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:

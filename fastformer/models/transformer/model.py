@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastformer.blocks.composed import Context
+from fastformer.blocks.composed import Context, Rotation
 from fastformer.blocks.layout import Layout
 from fastformer.models import folders
 from fastformer.models.output import Output
 from fastformer.models.transformer.cache import CachedDecoder, UncachedDecoder
 from fastformer.models.transformer.config import TransformerConfig
-from fastformer.models.transformer.generation import SearchLimits, beam_search
-from fastformer.models.transformer.layers import Stack, sinusoids
+from fastformer.models.transformer.generation import Allowed, SearchLimits, beam_search
+from fastformer.models.transformer.layers import Stack
+from fastformer.models.transformer.positions import rotation, sinusoids
+from fastformer.models.transformer.sampling import Sampling, sample
 from fastformer.ops import arguments
 from fastformer.ops.cross_entropy import linear_cross_entropy
 from fastformer.ops.linear import linear
@@ -34,18 +36,29 @@ class TransformerOutput(Output):
     encoder_attentions: tuple[Tensor, ...]
 
 
+class Generated(Output):
+    sequences: Tensor
+    sequences_scores: Tensor
+
+
 class Transformer(nn.Module):
-    """One matrix serves as both embeddings and the output projection."""
+    """`embedding` is the target's and the output projection, and by default the source's too."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         if not isinstance(config, TransformerConfig):
             raise TypeError(f"config must be a TransformerConfig, not {type(config).__name__}")
         self.config = config
-        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
-        nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5)
+        self.embedding = _embedding(config)
         self.encoder = Stack(config, config.num_encoder_layers, is_decoder=False)
         self.decoder = Stack(config, config.num_decoder_layers, is_decoder=True)
+        if not config.share_embeddings:
+            self.source_embedding = _embedding(config)
+        if config.positions == "learned":  # they start as the sinusoids, which saves steps
+            table = sinusoids(torch.arange(config.max_positions), config.d_model)
+            self.source_positions, self.target_positions = (
+                nn.Embedding.from_pretrained(table.clone(), freeze=False) for _ in range(2)
+            )
 
     @property
     def device(self) -> torch.device:
@@ -116,39 +129,58 @@ class Transformer(nn.Module):
         max_new_tokens: int | None = None,
         min_new_tokens: int = 0,
         use_cache: bool = True,
-    ) -> Tensor:
+        num_return_sequences: int = 1,
+        return_dict_in_generate: bool = False,
+        do_sample: bool = False,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        generator: torch.Generator | None = None,
+        allowed_tokens: Allowed | None = None,
+    ) -> Any:
         """The best output for each row, as [B, length]: start token, tokens, end token, padding.
 
         One beam is greedy search. A score is log-probability / length ** length_penalty. By
         default a row may grow to twice its source's length plus 50; one that reaches its limit has
         no end token. Without a mask, padding is found by its id. Dropout is always off.
+
+        A row's `num_return_sequences` outputs are adjacent, best first. `return_dict_in_generate`
+        gives them as `.sequences`, beside `.sequences_scores`.
         """
         config = self.config
         if attention_mask is None:
             attention_mask = input_ids != config.pad_token_id
         source = self._layout("input_ids", input_ids, attention_mask)
-        least = arguments.count("min_new_tokens", min_new_tokens)
-        most = (2 * source.slots()[0].sum(1) + 50).clamp(min=least)
-        if max_new_tokens is not None:
-            if arguments.count("max_new_tokens", max_new_tokens) < max(1, least):
-                raise ValueError(
-                    f"max_new_tokens must be at least {max(1, least)}, not {max_new_tokens}"
-                )
-            most.fill_(max_new_tokens)
-        if arguments.count("num_beams", num_beams) < 1:
-            raise ValueError("num_beams must be at least 1, not 0")
+        least, most = self._token_limits(source, min_new_tokens, max_new_tokens)
+        beams = arguments.count("num_beams", num_beams)
+        results = arguments.count("num_return_sequences", num_return_sequences)
+        if min(beams, results) < 1:
+            raise ValueError(f"{'num_return_sequences' if beams else 'num_beams'} must not be 0")
+        sampling = Sampling(temperature, top_k, top_p, generator)
+        if do_sample and beams > 1:
+            raise ValueError("do_sample draws without a beam: leave out num_beams")
+        if not do_sample and sampling != Sampling():
+            raise ValueError("temperature, top_k, top_p and generator need do_sample=True")
+        if not do_sample and results > beams:
+            raise ValueError(f"num_return_sequences is {results}, and num_beams only {beams}")
         length_penalty = arguments.finite_number("length_penalty", length_penalty)
-        limits = SearchLimits(num_beams, length_penalty, least, most)
+        limits = SearchLimits(beams, length_penalty, least, most, results, allowed_tokens)
 
         training = [module for module in self.modules() if module.training]
         self.eval()
         try:
             memory = self._encode(input_ids, source)
             decoder = (CachedDecoder if use_cache else UncachedDecoder)(self, memory, source)
-            return beam_search(decoder, limits, config)
+            if do_sample:
+                sequences, scores = sample(decoder, limits, config, sampling)
+            else:
+                sequences, scores = beam_search(decoder, limits, config)
         finally:
             for module in training:
                 module.training = True
+        if return_dict_in_generate:
+            return Generated.of(sequences=sequences, sequences_scores=scores)
+        return sequences
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         config = {"model_type": _MODEL_TYPE, **asdict(self.config)}
@@ -178,9 +210,22 @@ class Transformer(nn.Module):
             raise folders.FolderError(f"{path} does not fit its configuration: {error}") from None
         return model.eval()
 
+    def _token_limits(self, source: Layout, least: int, most: int | None) -> tuple[int, Tensor]:
+        least, longest = arguments.count("min_new_tokens", least), self.config.longest
+        if most is not None and arguments.count("max_new_tokens", most) < max(1, least):
+            raise ValueError(f"max_new_tokens must be at least {max(1, least)}, not {most}")
+        if longest and (most or least) > longest:
+            name = "max_new_tokens" if most else "min_new_tokens"
+            raise ValueError(f"{name} is {most or least}, and max_positions only {longest}")
+        usual = (2 * source.slots()[0].sum(1) + 50).clamp(least, longest)
+        return least, usual if most is None else usual.fill_(most)
+
     def _encode(self, ids: Tensor, source: Layout, weights: list[Tensor] | None = None) -> Tensor:
-        context = Context(source, None, None, self._attention_dropout, weights=weights)
-        return self.encoder(self._embed_packed(ids, source), context)
+        embedded, turns = self._embed_packed("source", ids, source)
+        rate = self._attention_dropout
+        return self.encoder(
+            embedded, Context(source, None, None, rate, weights=weights, rotation=turns)
+        )
 
     def _decode(
         self,
@@ -190,19 +235,36 @@ class Transformer(nn.Module):
         source: Layout,
         weights: list[Tensor] | None = None,
     ) -> Tensor:
-        causal = target._replace(causal=True)
-        context = Context(causal, memory, source, self._attention_dropout, weights=weights)
-        return self.decoder(self._embed_packed(ids, target), context)
+        embedded, turns = self._embed_packed("target", ids, target)
+        causal, rate = target._replace(causal=True), self._attention_dropout
+        return self.decoder(
+            embedded, Context(causal, memory, source, rate, weights=weights, rotation=turns)
+        )
 
-    def _embed_packed(self, ids: Tensor, layout: Layout) -> Tensor:
+    def _embed_packed(
+        self, side: str, ids: Tensor, layout: Layout
+    ) -> tuple[Tensor, Rotation | None]:
         """Positions count real tokens, so padding may be anywhere."""
-        table = sinusoids(torch.arange(ids.shape[1], device=ids.device), self.config.d_model)
-        positions = layout.pack(layout.slots()[0].cumsum(1)) - 1
-        return self._embed(layout.pack(ids), table.index_select(0, positions))
+        length = min(layout.length, self.config.longest or layout.length)
+        places = layout.pack(layout.slots()[0].cumsum(1)) - 1
+        return self._embed(side, layout.pack(ids), torch.arange(length, device=ids.device), places)
 
-    def _embed(self, ids: Tensor, encoded_positions: Tensor) -> Tensor:
-        embedded = self.embedding(ids)
-        return encoded_positions.to(embedded.dtype).add(embedded, alpha=self.config.d_model**0.5)
+    def _embed(
+        self, side: str, ids: Tensor, positions: Tensor, places: Tensor | None = None
+    ) -> tuple[Tensor, Rotation | None]:
+        """Token i stands at `positions[places[i]]`. Without `places`, all share one position."""
+        config, scale = self.config, self.config.d_model**0.5
+        is_separate = side == "source" and not config.share_embeddings
+        embedded = (self.source_embedding if is_separate else self.embedding)(ids)
+        if config.positions == "rotary":
+            own = positions if places is None else positions[places]
+            return embedded * scale, rotation(own, config.d_model // config.nhead)
+        if config.positions == "learned":
+            table = getattr(self, f"{side}_positions")(positions)
+        else:
+            table = sinusoids(positions, config.d_model)
+        encoded = table if places is None else table.index_select(0, places)
+        return encoded.to(embedded.dtype).add(embedded, alpha=scale), None
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self.embedding.weight)
@@ -216,6 +278,13 @@ class Transformer(nn.Module):
         self._check_ids(name, ids)
         arguments.check_tensors({name: ids}, {mask_name: mask})
         arguments.check_shape(mask_name, mask, ids.shape, f"as {name}")
+        if (longest := self.config.longest) and ids.shape[1] > longest and len(ids):
+            length = ids.shape[1] if mask is None else int((mask != 0).sum(1).max())
+            if length > longest:
+                raise ValueError(
+                    f"{name} has a row of {length} tokens, and max_positions is {longest}: "
+                    "learned positions end there"
+                )
         if mask is None:
             return Layout.full(ids.shape[0], ids.shape[1], ids.device)
         return Layout.packed(mask != 0)
@@ -231,3 +300,9 @@ class Transformer(nn.Module):
             wrong = ids[((ids < 0) | (ids >= size)) & (ids != ignored)]
             if len(wrong):
                 raise IndexError(f"{name} holds {int(wrong[0])}, outside the vocabulary of {size}")
+
+
+def _embedding(config: TransformerConfig) -> nn.Embedding:
+    embedding = nn.Embedding(config.vocab_size, config.d_model)
+    nn.init.normal_(embedding.weight, std=config.d_model**-0.5)
+    return embedding

@@ -53,7 +53,30 @@ class Sentences:
         return torch.from_numpy(np.where(columns < lengths, ids.astype(np.int64), padding))
 
 
-class Corpus:
+class Pairs:
+    def __init__(self, source: Sentences, target: Sentences) -> None:
+        self.source, self.target = source, target
+        self.sizes = np.maximum(source.lengths, target.lengths)
+
+    def batches(self, most_tokens: int, seed: Sequence[int]) -> list[np.ndarray]:
+        """Pairs of similar length, with at most `most_tokens` a side, in a random order."""
+        random = np.random.default_rng(seed)
+        jitter = random.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER, len(self.sizes))
+        order = np.argsort(self.sizes * jitter, kind="stable")
+        totals = [
+            np.concatenate(([0], side.lengths[order].cumsum(dtype=np.int64)))
+            for side in (self.source, self.target)
+        ]
+        batches, start = [], 0
+        while start < len(order):
+            fit = min(int(np.searchsorted(t, t[start] + most_tokens, "right")) - 1 for t in totals)
+            end = max(fit, start + 1)
+            batches.append(order[start:end])
+            start = end
+        return [batches[index] for index in random.permutation(len(batches))]
+
+
+class Corpus(Pairs):
     def __init__(self, text: ParallelText, vocabulary: Vocabulary, max_length: int) -> None:
         encoder = _WordEncoder(vocabulary)
         sides = [(array(encoder.type_code), array("i")) for _ in range(2)]
@@ -77,8 +100,7 @@ class Corpus:
                 for (ids, lengths), sentence in zip(sides, pair, strict=True):
                     ids.frombytes(sentence)
                     lengths.append(len(sentence) // ids.itemsize)
-        self.source, self.target = (Sentences(*side) for side in sides)
-        self.sizes = np.maximum(self.source.lengths, self.target.lengths)
+        super().__init__(*(Sentences(*side) for side in sides))
         blank = text.lines - len(self.sizes) - len(self.too_long)
         self.summary = (
             f"{text.name}: {len(self.sizes):,} pairs; skipped {blank:,} with "
@@ -86,20 +108,3 @@ class Corpus:
         )
         if not len(self.sizes):
             raise InputError(f"no pair is usable. {self.summary}")
-
-    def batches(self, most_tokens: int, seed: Sequence[int]) -> list[np.ndarray]:
-        """Pairs of similar length, with at most `most_tokens` a side, in a random order."""
-        random = np.random.default_rng(seed)
-        jitter = random.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER, len(self.sizes))
-        order = np.argsort(self.sizes * jitter, kind="stable")
-        totals = [
-            np.concatenate(([0], side.lengths[order].cumsum(dtype=np.int64)))
-            for side in (self.source, self.target)
-        ]
-        batches, start = [], 0
-        while start < len(order):
-            fit = min(int(np.searchsorted(t, t[start] + most_tokens, "right")) - 1 for t in totals)
-            end = max(fit, start + 1)
-            batches.append(order[start:end])
-            start = end
-        return [batches[index] for index in random.permutation(len(batches))]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fastformer.models import TransformerConfig
 from fastformer.recipes.settings import Settings
@@ -23,6 +24,10 @@ class Recipe:
     label_smoothing: float = 0.1
     max_length: int = 256
     lowercase: bool = False
+
+    def options(self) -> dict[str, Any]:
+        """Those that are neither the model's nor the loop's."""
+        return {k: v for k, v in vars(self).items() if k not in ("config", "settings")}
 
 
 # The paper's rate, d_model^−0.5 · min(step^−0.5, step · warmup^−1.5), written by its peak.
@@ -70,4 +75,16 @@ RECIPES = {
     "tiny": Recipe(TransformerConfig.preset("tiny"), _TINY, batch_tokens=4096),
     "base": Recipe(TransformerConfig.preset("base"), _PAPER, batch_tokens=25_000),
     "big": Recipe(TransformerConfig.preset("big"), _BIG, batch_tokens=25_000),
+}
+PARSERS = {
+    "tiny": Recipe(
+        TransformerConfig.preset("tiny", vocab_size=2000, norm_first=True),
+        replace(_TINY, warmup_steps=400, max_steps=8000, validate_every=1000),
+        batch_tokens=2048,
+    ),
+    "base": Recipe(
+        TransformerConfig.preset("base", vocab_size=16000, norm_first=True, dropout=0.2),
+        replace(_PAPER, max_steps=30_000),
+        batch_tokens=8192,
+    ),
 }

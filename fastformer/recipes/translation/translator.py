@@ -1,19 +1,23 @@
 """Lines of text in, their translations out."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastformer.models import Transformer
+from fastformer.models import Transformer, folders
 from fastformer.recipes.text_files import InputError
 from fastformer.recipes.translation.vocabulary import Vocabulary
 
+PARSER = "parser.json"  # the brackets and tags of a model that writes trees
+
 
 def load(folder: Path, **changes: Any) -> tuple[Transformer, Vocabulary]:
+    if folders.locate(folder, PARSER).exists():
+        raise InputError(f"{folder} holds a parser: use it with `fastformer parse`")
     model, vocabulary = Transformer.from_pretrained(folder, **changes), Vocabulary.load(folder)
     if len(vocabulary) > model.config.vocab_size:
         raise InputError(
@@ -27,34 +31,39 @@ def load(folder: Path, **changes: Any) -> tuple[Transformer, Vocabulary]:
 class Translator:
     model: Transformer
     vocabulary: Vocabulary
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    max_new_tokens: int | None = None
-    batch_tokens: int = 8192  # padded source tokens, times the beams
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `generate`
+    batch_tokens: int = 8192  # padded source tokens, times the beams or the samples
     cut_short: int = 0  # how many translations so far have reached the length limit
 
     def __call__(self, lines: Sequence[str]) -> list[str]:
         """In order. A blank line gives a blank line."""
+        return [each[0][0] for each in self.scored(lines)]
+
+    def scored(self, lines: Sequence[str]) -> list[list[tuple[str, float]]]:
+        """The same number of translations for each line, best first."""
         model, config = self.model, self.model.config
+        each = self.options.get("num_return_sequences", 1)
         sources = self.vocabulary.encode(lines)
-        results = [""] * len(lines)
-        for rows in self._batches(sources):
-            ids = [torch.tensor(sources[row]) for row in rows]
-            outputs = model.generate(
-                pad_sequence(ids, True, config.pad_token_id).to(model.device),
-                num_beams=self.num_beams,
-                length_penalty=self.length_penalty,
-                max_new_tokens=self.max_new_tokens,
-            ).tolist()
+        results = [[("", 0.0)] * each] * len(lines)
+        lengths = {row: len(ids) for row, ids in enumerate(sources) if len(ids) > 1}
+        width = self.options.get("num_beams", each)
+        for rows in sorted_batches(lengths, self.batch_tokens // width):
+            ids = pad_sequence([torch.tensor(sources[r]) for r in rows], True, config.pad_token_id)
+            found = model.generate(
+                ids.to(model.device), return_dict_in_generate=True, **self.options
+            )
+            outputs, scores = found.sequences.tolist(), found.sequences_scores.tolist()
             self.cut_short += sum(config.eos_token_id not in output for output in outputs)
-            for row, text in zip(rows, self.vocabulary.decode(outputs), strict=True):
-                results[row] = text
+            pairs = list(zip(self.vocabulary.decode(outputs), scores, strict=True))
+            for index, row in enumerate(rows):
+                results[row] = pairs[index * each : (index + 1) * each]
         return results
 
-    def _batches(self, sources: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-        rows = [row for row, ids in enumerate(sources) if len(ids) > 1]
-        rows.sort(key=lambda row: len(sources[row]))
-        while rows:
-            count = max(1, self.batch_tokens // (self.num_beams * len(sources[rows[-1]])))
-            yield rows[-count:]
-            del rows[-count:]
+
+def sorted_batches(lengths: Mapping[int, int], padded_tokens: int) -> Iterator[list[int]]:
+    """The keys, longest first."""
+    rows = sorted(lengths, key=lengths.__getitem__)
+    while rows:
+        count = max(1, padded_tokens // lengths[rows[-1]])
+        yield rows[-count:]
+        del rows[-count:]

@@ -1,0 +1,1 @@
+"""Constituency parsing: the encoder-decoder writes a linearised tree."""
