@@ -105,6 +105,14 @@ struct MatmulProblem {
   bool amx = false;  // bf16 products run on AMX's tiles
 };
 
+// fastformer/backends/reference/adam.py describes the tables.
+struct AdamProblem {
+  Tensor places, options, scale, overflowed;
+  Index chunks;
+  float max_norm;
+  DType copy_dtype;
+};
+
 // One instruction set's build of the kernels. The last argument is the number of threads.
 struct Kernels {
   void (*attention_forward)(const AttentionProblem&, const AttentionOutputs&, int);
@@ -124,6 +132,7 @@ struct Kernels {
                         int);
   void (*column_sums)(const Tensor& matrix, const Tensor& sums, int);
   void (*matmul)(const MatmulProblem&, const Tensor& out, int);
+  void (*adam)(const AdamProblem&, const Tensor& sums, const Tensor& outcome, int);
   // Runs multiply-adds from registers alone, and returns the number of operations done.
   double (*spin_multiply_adds)(DType, Index rounds, int);
 };

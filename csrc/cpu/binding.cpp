@@ -85,6 +85,17 @@ void matmul(const Kernels& k, Object a, Object b, Object out, Object bias, bool 
   submit(kernel, to_tensor(a), to_tensor(b), to_tensor(out), to_tensor(bias));
 }
 
+void adam(const Kernels& k, Object places, Object options, Index chunks, Object scale,
+          Object overflowed, float max_norm, Object copy_dtype, Object sums, Object outcome) {
+  const DType type = to_dtype(copy_dtype);
+  const auto kernel = [=, &k](int threads, In places, In options, In scale, In overflowed, In sums,
+                              In outcome) {
+    k.adam({places, options, scale, overflowed, chunks, max_norm, type}, sums, outcome, threads);
+  };
+  submit(kernel, to_tensor(places), to_tensor(options), to_tensor(scale), to_tensor(overflowed),
+         to_tensor(sums), to_tensor(outcome));
+}
+
 double spin_multiply_adds(const Kernels& k, Object dtype, Index rounds) {
   const DType type = to_dtype(dtype);
   return run_now([&](int threads) { return k.spin_multiply_adds(type, rounds, threads); },
@@ -108,6 +119,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("column_sums", column_sums)
       .def("matmul", matmul)
+      .def("adam", adam)
       .def("spin_multiply_adds", spin_multiply_adds);
   bind_plan<AttentionPlan, Index, Index, bool, float, float, Rate>(module, "AttentionPlan")
       .def("backward", &AttentionPlan::backward, "inputs"_a, "out"_a, "remainder"_a, "stats"_a,

@@ -33,10 +33,19 @@ double spin_multiply_adds(DType dtype, Index rounds, int threads) {
 
 }  // namespace
 
-extern const Kernels kKernels = {attention_forward,   attention_backward, layer_norm_forward,
-                                 layer_norm_backward, activation_forward, activation_backward,
-                                 gate_forward,        gate_backward,      rotary,
-                                 cross_entropy,       column_sums,        matmul,
+extern const Kernels kKernels = {attention_forward,
+                                 attention_backward,
+                                 layer_norm_forward,
+                                 layer_norm_backward,
+                                 activation_forward,
+                                 activation_backward,
+                                 gate_forward,
+                                 gate_backward,
+                                 rotary,
+                                 cross_entropy,
+                                 column_sums,
+                                 matmul,
+                                 adam,
                                  spin_multiply_adds};
 
 }  // namespace ff::FF_ISA

@@ -27,6 +27,7 @@ void rotary(const RotaryProblem&, const Tensor& out, int threads);
 void cross_entropy(const CrossEntropyProblem&, const Tensor& losses, const Tensor& row_scale,
                    int threads);
 void column_sums(const Tensor& matrix, const Tensor& sums, int threads);
+void adam(const AdamProblem&, const Tensor& sums, const Tensor& outcome, int threads);
 
 void matmul(const MatmulProblem&, const Tensor& out, int threads);
 // Its path for a layer's weights and a few tokens.

@@ -1,40 +1,34 @@
-"""Keeps autocast's copies of frozen weights from one training step to the next.
+"""Keeps autocast's copies of frozen weights from one training step to the next."""
 
-A version counter misses edits through `.data`, such as merging an adapter. So a weight's storage is
-marked copy-on-write with no second owner: any write clears the mark, and moves nothing.
-"""
-
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-_copies: WeakKeyDictionary[Any, dict[Any, Tensor]] = WeakKeyDictionary()  # by storage
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+from fastformer.ops.weight_copies import stamp
+
+# By storage: its stamp, and the copies that were made under it.
+_copies: WeakKeyDictionary[Any, tuple[object, dict[Any, Tensor]]] = WeakKeyDictionary()
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A weight that changes between all its uses, as under FSDP, never has its copy kept."""
     if weight.is_cuda and torch._C._cuda_isCurrentStreamCapturing():
         return weight.to(dtype)  # a replay would not look for writes
-    storage, view = (
+    storage, key = (
         weight.untyped_storage(),
-        (weight.storage_offset(), weight.shape, weight.stride()),
+        (weight.storage_offset(), weight.shape, weight.stride(), dtype),
     )
-    if not storage.resizable():
-        return weight.to(dtype)  # NumPy shares it, and writes unseen
-    copies = _copies.get(storage) if _is_marked(weight) else None
-    if copies is not None and (view, dtype) in copies:
-        return copies[view, dtype]
+    stamped, copies = _copies.get(storage, (None, {}))
+    is_unchanged = stamped is stamp(weight)
+    if is_unchanged and key in copies:
+        return copies[key]
     copy = weight.to(dtype)
-    if copies is None:
-        _copies[storage] = {}
+    if is_unchanged:
+        copies[key] = copy
     else:
-        copies[view, dtype] = copy
-    with suppress(RuntimeError):  # memory that torch does not own, such as a mapped file's
-        torch._lazy_clone(weight)
+        _copies[storage] = stamp(weight), {}
     return copy
 
 

@@ -9,9 +9,10 @@ from fastformer.backends import choice, plans, replay, tracing
 from fastformer.blocks import attention_choice, frozen, planning, reading
 from fastformer.blocks.composed import Context
 from fastformer.blocks.layout import Layout
-from fastformer.blocks.products import Slot
+from fastformer.blocks.products import Joined, Slot
 from fastformer.blocks.program import Program
 from fastformer.blocks.spec import Block
+from fastformer.ops import weight_copies
 from fastformer.ops.arguments import autocast_dtype
 from fastformer.ops.attention_operator import check_offsets
 from fastformer.ops.checking import PLAIN_TENSORS, are_plain, describe, watcher
@@ -22,6 +23,7 @@ from fastformer.ops.operator import for_each_gradient, has_batched_gradients, no
 class _Recorded(NamedTuple):
     program: Program
     passes: list[replay.Pass]
+    copied: list[Joined]
 
 
 # Both hold False for a layer that takes the composed ops.
@@ -57,10 +59,13 @@ def try_run(
 
     device, trains = x.device, torch.is_grad_enabled()
     half = autocast_dtype(device)
-    if half is not None and trains and _cast_frozen(inputs, half):
+    copies = weight_copies.active.copies
+    if copies and not (copies.dtype == half and copies.knows(found.parameters)):
+        copies = None
+    if half is not None and trains and not copies and _cast_frozen(inputs, half):
         described = describe(inputs) or ()
     setting = context.attention_dropout, pairs, half, choice.settings(device)
-    key = block, found.facts, described, *arrangement, setting, trains
+    key = block, found.facts, described, *arrangement, setting, trains, copies is None
     recorded = _recordings.get(key)
     if recorded is None:
         program = _program(
@@ -68,12 +73,16 @@ def try_run(
         )
         needed = [trains and t is not None and t.requires_grad for t in inputs]
         layouts = context.layout, context.memory_layout
-        recorded = program and _Recorded(program, program.record(inputs, layouts, needed))
+        recorded = program and _Recorded(
+            program, *program.record(inputs, layouts, needed, bool(copies))
+        )
         _recordings.keep(key, recorded)
     if not recorded:
         return None
 
-    program, passes = recorded
+    program, passes, copied = recorded
+    if copies:
+        inputs += [copies.joined([*map(inputs.__getitem__, slots)], rows) for slots, rows in copied]
     if program.backend.name == "cpu":
         for name, tokens, terms in zip("qk", (x, context.memory), Slot.TERMS, strict=True):
             if tokens is not None and (offsets := inputs[terms]) is not None:
@@ -166,7 +175,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, (program, (forward, ctx.backward_pass)) = arguments
+        *inputs, (program, (forward, ctx.backward_pass), _) = arguments
         anchor = inputs[Slot.X].new_empty(0)
         outputs, count = forward.run(inputs, anchor), 1 + program.closes
         ctx.save_for_backward(anchor, *outputs[count:])

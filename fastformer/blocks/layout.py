@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastformer.backends.interface import bound
+from fastformer.ops import fixed_size
 from fastformer.ops.attention import Window, attention, packed_attention
 
 
@@ -19,8 +20,8 @@ class Layout(NamedTuple):
     | flattened | [tokens, ...] or [1, tokens, ...] | `cu_seqlens`                 |
     | packed    | the same, out of a padded batch   | `cu_seqlens`, `real`, `rows` |
 
-    The last four fields restrict whoever attends to these tokens. There are no properties, which
-    torch 2.8's compiler cannot trace on a named tuple.
+    The mask, the bias, causality and the window restrict whoever attends to these tokens. There are
+    no properties, which torch 2.8's compiler cannot trace on a named tuple.
     """
 
     batch: int
@@ -33,18 +34,21 @@ class Layout(NamedTuple):
     bias: Tensor | None = None  # added to the scores; shaped likewise
     causal: bool = False  # aligned bottom-right, as is the window
     window: Window | None = None
+    spare: Tensor | None = None  # bool [tokens]: at a fixed size, the rows past the last sequence
 
     @staticmethod
     def packed(real: Tensor, tokens: int | None = None) -> "Layout":
-        """Synchronises with the host once, unless it is told how many `tokens` are real."""
-        if real.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "skip_padding cannot be captured in a CUDA graph: the number of tokens varies"
-            )
-        flat = real.flatten()
-        rows = (flat.nonzero() if tokens is None else flat.nonzero_static(size=tokens))[:, 0]
-        cu_seqlens = F.pad(real.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
-        return Layout(real.shape[0], real.shape[1], cu_seqlens, real, rows)
+        """Synchronises with the host once, unless it is told how many `tokens` are real.
+
+        At a fixed size it never does, and `tokens` is a bound.
+        """
+        flat, spare = real.flatten(), None
+        if sizes := fixed_size.sizes_for(real):
+            rows, spare = fixed_size.wanted_first(flat, tokens or sizes.rows(real))
+        else:
+            rows = (flat.nonzero() if tokens is None else flat.nonzero_static(size=tokens))[:, 0]
+        cu_seqlens = F.pad(real.sum(1, dtype=torch.int32).cumsum(0, dtype=torch.int32), (1, 0))
+        return Layout(real.shape[0], real.shape[1], cu_seqlens, real, rows, spare=spare)
 
     @staticmethod
     def full(batch: int, length: int, device: torch.device) -> "Layout":
@@ -67,12 +71,15 @@ class Layout(NamedTuple):
             return self._replace(mask=term if self.mask is None else self.mask & term)
         return self._replace(bias=term if self.bias is None else self.bias + term)
 
-    def pack(self, padded: Tensor) -> Tensor:
-        """[B, L, ...] to [tokens, ...]."""
-        return padded.flatten(0, 1).index_select(0, self.slots()[1])
+    def pack(self, padded: Tensor, filler: int = 0) -> Tensor:
+        """[B, L, ...] to [tokens, ...]. Spare rows get `filler`."""
+        packed = padded.flatten(0, 1).index_select(0, self.slots()[1])
+        return packed if self.spare is None else packed.masked_fill_(self._spare(packed), filler)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """[tokens, ...] to [B, L, ...], with zeros for the padding."""
+        if self.spare is not None:
+            packed = packed.masked_fill(self._spare(packed), 0)
         padded = packed.new_zeros((self.batch * self.length, *packed.shape[1:]))
         return padded.index_copy_(0, self.slots()[1], packed).unflatten(0, self[:2])
 
@@ -83,6 +90,8 @@ class Layout(NamedTuple):
         assert self.cu_seqlens is not None
         positions = torch.arange(self.length, device=self.cu_seqlens.device)
         real = positions < self.cu_seqlens.diff()[:, None]
+        if fixed_size.sizes_for(real):
+            raise RuntimeError("a flattened batch cannot be padded without reading its offsets")
         return real, real.flatten().nonzero()[:, 0]
 
     def attend(
@@ -126,6 +135,10 @@ class Layout(NamedTuple):
             weights = weights.where(self.slots()[0][:, None, :, None], 0)
         out = self.pack(out.transpose(1, 2))
         return (out if query.dim() == 3 else out[None]), weights
+
+    def _spare(self, packed: Tensor) -> Tensor:
+        assert self.spare is not None
+        return self.spare.view(-1, *[1] * (packed.dim() - 1))
 
     def _by_head(self, tokens: Tensor) -> Tensor:
         """[B, H, L, D]."""

@@ -23,11 +23,20 @@ class Slot:
     COS, SIN, RELATIVE_BIAS, PARAMETERS = range(9, 13)
 
 
+class Joined(NamedTuple):
+    """Parameters that lie one below the other in a copy."""
+
+    slots: tuple[int, ...]
+    rows: tuple[int, ...]
+
+
 @dataclass
 class State:
     inputs: Sequence[Any]
     needed: Sequence[bool]  # whether each input needs a gradient
     layouts: tuple[Layout, Any]  # the tokens' and the memory's
+    # If copies of the weights are kept between steps, those that the layer takes as more inputs.
+    kept: dict[Joined, Tensor] | None = None
     seeds: Any = None
     memory: Any = None  # in the products' dtype
     operands: dict[Any, Any] = field(default_factory=dict)  # by product, or by a LoRA's slot
@@ -51,6 +60,23 @@ class State:
             return tensor
         self.copies.append((tensor.new_empty(tensor.shape, dtype=dtype), tensor))
         return self.copies[-1][0]
+
+    def kept_copy(self, slots: Sequence[int], rows: Sequence[int], dtype: torch.dtype) -> Any:
+        """None unless copies are kept, and these parameters are in fp32."""
+        given = [self.inputs[slot] for slot in slots if self.inputs[slot] is not None]
+        if self.kept is None or {tensor.dtype for tensor in given} != {torch.float32}:
+            return None
+        joined = Joined(tuple(slots), tuple(rows))
+        if joined not in self.kept:
+            self.kept[joined] = given[0].new_empty(sum(rows), *given[0].shape[1:], dtype=dtype)
+        return self.kept[joined]
+
+    def parameter(self, slot: int, dtype: torch.dtype, rows: slice | None = None) -> Any:
+        if (whole := self.inputs[slot]) is None:
+            return None
+        kept = self.kept_copy([slot], whole.shape[:1], dtype)
+        whole = whole if kept is None else kept
+        return self.cast(whole if rows is None else whole[rows], dtype)
 
     def make_copies(self) -> None:
         """All in one launch."""
@@ -115,20 +141,19 @@ class Product:
 
     def prepare(self, state: State) -> None:
         """Finds the operands. Casts and joins wait for the layer's one copy."""
-        weights, biases = self._own(state, 0), self._own(state, 1)
+        weights, dtype = self._own(state, 0), self.dtype
         rounded_on_the_way = self.backend.rounds_weights and self.dtype == torch.bfloat16
         casts = any(weight.dtype != self.dtype for weight in weights) and not rounded_on_the_way
         learns = any(state.needed[part.slot] for part in self.parts)
         if len(weights) > 1 and (casts or (learns and self.backend.joins_weights)):
-            weights, biases = [self._join(state, weights)], [self._join(state, biases)]
+            weights, biases = [self._join(state, 0)], [self._join(state, 1)]
         else:
-            weights = [state.cast(weights[0], self.dtype)] if casts else weights
-            biases = [bias if bias is None else state.cast(bias, self.dtype) for bias in biases]
+            first = self.parts[0]
+            weights = [state.parameter(first.slot, dtype, first.rows)] if casts else weights
+            biases = [state.parameter(part.slot + 1, dtype, part.rows) for part in self.parts]
         state.operands[self] = weights, biases, casts
         for slot in (part.low_rank.slot for part in self.parts if part.low_rank is not None):
-            state.operands[slot] = [
-                state.cast(t, self.dtype) for t in state.inputs[slot : slot + 2]
-            ]
+            state.operands[slot] = state.parameter(slot, dtype), state.parameter(slot + 1, dtype)
 
     def forward(self, state: State, x: Tensor) -> Tensor:
         weights, biases, _ = state.operands[self]
@@ -156,7 +181,7 @@ class Product:
         matmul, (weights, _, casts) = self.backend.matmul, state.operands[self]
         if grad_x is not None:
             if len(weights) < len(self.parts) and not casts:  # a mere join is not worth keeping
-                weights = [self._join(state, self._own(state, 0))]
+                weights = [self._join(state, 0)]
                 state.make_copies()
             for weight, piece in zip(weights, self._pieces(grad, weights), strict=True):
                 matmul(piece, weight.t() if self.transposed else weight, grad_x, None, add)
@@ -216,7 +241,10 @@ class Product:
     def _pieces(self, matrix: Tensor, each: Sequence[Any]) -> Sequence[Tensor]:
         return matrix.split_with_sizes(self.sizes, 1) if len(each) > 1 else (matrix,)
 
-    def _join(self, state: State, tensors: list[Any]) -> Any:
+    def _join(self, state: State, which: int) -> Any:
+        slots, tensors = [part.slot + which for part in self.parts], self._own(state, which)
+        if (kept := state.kept_copy(slots, self.sizes, self.dtype)) is not None:
+            return kept
         given = [tensor for tensor in tensors if tensor is not None]
         if not given:
             return None

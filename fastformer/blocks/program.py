@@ -13,7 +13,7 @@ from fastformer.backends.interface import Backend
 from fastformer.blocks import stages
 from fastformer.blocks.attention_stage import Attention
 from fastformer.blocks.layout import Layout
-from fastformer.blocks.products import Product, Slot, State
+from fastformer.blocks.products import Joined, Product, Slot, State
 from fastformer.ops.arguments import SEEDS
 
 
@@ -39,21 +39,31 @@ class Program:
     calls: list[tuple[str, ...]]  # the ops, back ends and any reasons that `trace` reports
 
     def record(
-        self, tensors: Sequence[Tensor | None], layouts: tuple[Layout, Any], needed: Sequence[bool]
-    ) -> list[replay.Pass]:
-        """The forward pass for inputs like these and, if any needs a gradient, the backward."""
+        self,
+        tensors: Sequence[Tensor | None],
+        layouts: tuple[Layout, Any],
+        needed: Sequence[bool],
+        keeps_copies: bool,
+    ) -> tuple[list[replay.Pass], list[Joined]]:
+        """The forward pass for inputs like these and, if any needs a gradient, the backward.
+
+        Also the kept copies of weights that the first takes after those inputs.
+        """
         x: Any = tensors[Slot.X]
         with recording.recording(x.device) as record:
             inputs = [None if t is None else record.allocate(t.shape, t.dtype) for t in tensors]
-            state = State(inputs, needed, layouts)
+            kept: dict[Joined, Tensor] = {}
+            state = State(inputs, needed, layouts, kept if keeps_copies else None)
             results, backwards = self._forward(state)
+            inputs = [*inputs, *kept.values()]
             spans = [replay.Span(inputs, len(record.steps), results)]
             if any(needed):
                 grads = [record.allocate(result.shape, result.dtype) for result in results]
                 self._backward(state, backwards, *grads)
                 outgoing: list[Any] = list(map(state.grads.get, range(len(inputs))))
                 spans.append(replay.Span(grads, len(record.steps), outgoing))
-        return replay.arrange(record, spans, self.backend.pooled_bytes, self.backend.alignment)
+        passes = replay.arrange(record, spans, self.backend.pooled_bytes, self.backend.alignment)
+        return passes, list(kept)
 
     def _forward(self, state: State) -> tuple[list[Any], list[Any]]:
         x, normalized, memory = state.inputs[:3]

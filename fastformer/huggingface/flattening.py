@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastformer.blocks.layout import Layout
+from fastformer.ops import fixed_size
 from fastformer.ops.exporting import is_exporting
 
 # Every layer asks about the same tensor, and an answer takes a synchronisation.
@@ -46,13 +47,16 @@ def same_example(examples: Layout, row_length: int) -> Tensor:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at its values, and choose a path by them."""
+    return has_values(tensor) and not fixed_size.sizes_for(tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or is_exporting()
         or type(tensor) is not Tensor
         or tensor.is_meta
         or torch._C._are_functorch_transforms_active()
-        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
 

@@ -19,6 +19,7 @@ from fastformer.blocks.layout import Layout
 from fastformer.huggingface.empty_rows import FromEager, additive, leaves_a_query_no_key
 from fastformer.huggingface.flattening import can_read, flattened_by, same_example, starting_at
 from fastformer.huggingface.support import needs_explicit_masks, refusal, rules_out
+from fastformer.ops import fixed_size
 from fastformer.ops.attention import Window
 from fastformer.ops.exporting import is_exporting
 
@@ -205,11 +206,13 @@ def padding_of(mask: Tensor) -> tuple[Tensor, bool] | None:
     if mask.shape[2] == 1:
         real = allowed[:, :1]
         plain = mask.dtype == torch.bool and mask.shape[1] == 1
-        return (real[:, 0, 0], False) if plain or allowed.where(real, blocked).all() else None
+        plain = plain or fixed_size.holds("a mask of keys", allowed.where(real, blocked).all())
+        return (real[:, 0, 0], False) if plain else None
     real = allowed[:, :1].diagonal(0, 2, 3)[:, :, None]
     for causal in (False, True):
         expected = real.expand(-1, -1, mask.shape[2], -1).tril() if causal else real
-        if (allowed.where(expected, blocked) | ~real.mT).all():
+        fits = (allowed.where(expected, blocked) | ~real.mT).all()
+        if fixed_size.holds("a causal mask" if causal else "a mask of padding", fits):
             return real[:, 0, 0], causal
     return None
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fastformer.blocks.composed import Rotation
-from fastformer.huggingface.flattening import can_read
+from fastformer.huggingface.flattening import has_values
 from fastformer.huggingface.internals import plain_function
+from fastformer.ops import fixed_size
 from fastformer.structure import trials
 from fastformer.structure.symbolic import Node, Rules, Trace, Unknown
 
@@ -163,10 +164,11 @@ def _are_doubled(cos: Tensor, sin: Tensor, entries: str) -> bool:
     known = _checked.get(id(cos))
     if known is not None and known[0]() is sin and known[1] == question:
         return known[2]
-    if not can_read(cos):
+    if not has_values(cos):
         return False
     both = torch.stack((cos, sin))
-    answer = torch.equal(*(both[..., side] for side in _sides(entries, cos.shape[-1])))
+    first, second = (both[..., side] for side in _sides(entries, cos.shape[-1]))
+    answer = fixed_size.holds("rotary tables that repeat each angle", (first == second).all())
     if known is None:
         weakref.finalize(cos, _checked.pop, id(cos), None)
     _checked[id(cos)] = weakref.ref(sin), question, answer

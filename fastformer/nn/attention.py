@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastformer.blocks import leaves
 from fastformer.blocks.layout import Cross, Layout
 from fastformer.nn.swapping import adopt
+from fastformer.ops import fixed_size
 from fastformer.ops.arguments import check_shape, check_tensors
 from fastformer.ops.checking import watcher
 from fastformer.ops.errors import BadModuleType, BadModuleValue
@@ -191,7 +192,6 @@ def is_causal_mask(mask: Any) -> bool:
         return False
     if watcher() == "transform" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
     blocked = -math.inf if mask.is_floating_point() else True
-    return torch.equal(mask, torch.full_like(mask, blocked).triu_(1))
+    is_causal = (mask == torch.full_like(mask, blocked).triu_(1)).all()
+    return fixed_size.holds("a causal mask", is_causal)

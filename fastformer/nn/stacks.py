@@ -19,6 +19,7 @@ from fastformer.nn.layers import (
 )
 from fastformer.nn.restoring import restore_for_scripting
 from fastformer.nn.swapping import adopt
+from fastformer.ops import fixed_size
 from fastformer.ops.arguments import check_shape, check_tensors
 from fastformer.ops.errors import BadModuleValue
 from fastformer.ops.exporting import is_exporting
@@ -152,7 +153,10 @@ class _Packer(NamedTuple):
         layout = Layout.packed(real)
         if padding.dtype != torch.bool:  # other entries weigh real tokens, unless they are zero
             can_look = not (padding.requires_grad or torch.compiler.is_compiling())
-            if not can_look or padding.where(real, 0).any():
+            if not (
+                can_look
+                and fixed_size.holds("no weights in its mask", ~padding.where(real, 0).any())
+            ):
                 layout = layout.restricted(padding[:, None, None].float())
         return layout.pack(padded), layout
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastformer.ops import weight_copies
 from fastformer.ops.errors import BadType, BadValue
 from fastformer.ops.subclasses import is_causal_bias
 
@@ -165,6 +166,9 @@ def autocast(tensor: MaybeTensor, dtype: torch.dtype | None) -> MaybeTensor:
     """Cast as autocast casts the inputs of a matrix product."""
     if dtype is None or tensor is None or not _is_cast(tensor):
         return tensor
+    is_weight = type(tensor) is torch.nn.Parameter and not torch.compiler.is_compiling()
+    if is_weight and (copies := weight_copies.active.copies):
+        return copies.differentiable(tensor, dtype)
     return as_dtype(tensor, dtype)
 
 

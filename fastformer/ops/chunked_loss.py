@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.reference.cross_entropy import Plan
+from fastformer.ops import fixed_size
 from fastformer.ops.arguments import MaybeTensor
 
 # Each chunk reads the weight twice and updates its gradient, so chunks must not be too thin.
@@ -31,10 +32,10 @@ class ProjectedLoss(NamedTuple):
     def count_rows(self) -> int | None:
         """How many targets are not ignored. On a GPU this is the op's one synchronisation.
 
-        None under graph capture, where the host cannot know.
+        None at a fixed size, where the host cannot know.
         """
         target, classes = self.target, self.linear_weight.shape[0]
-        if target.is_cuda and torch.cuda.is_current_stream_capturing():
+        if fixed_size.sizes_for(target):
             return None
         if target.is_cpu and target.numel():
             least, most = map(int, target.aminmax())
@@ -68,9 +69,8 @@ class ProjectedLoss(NamedTuple):
 
         `count` is that of `count_rows`, and `grad_losses` None is 1.
         """
-        if count is None or count == self.target.shape[0]:
+        if (kept := self._kept_rows(count)) is None:
             return self._run_all_rows(grad_losses, grad_input, grad_weight, grad_bias)
-        kept = (self.target != self.ignore_index).nonzero_static(size=count)[:, 0]
         job = self._replace(input=self.input[kept], target=self.target[kept])
         grad_kept = None if grad_input is None else grad_input.new_empty(job.input.shape)
         losses = job._run_all_rows(
@@ -79,6 +79,16 @@ class ProjectedLoss(NamedTuple):
         if grad_input is not None and grad_kept is not None:
             grad_input.zero_().index_copy_(0, kept, grad_kept)
         return losses.new_zeros(len(self.target)).index_copy_(0, kept, losses)
+
+    def _kept_rows(self, count: int | None) -> Tensor | None:
+        """None for all. At a fixed size, some whose targets are ignored fill it up."""
+        if count == len(self.target):
+            return None
+        counted = self.target != self.ignore_index
+        if count is not None:
+            return counted.nonzero_static(size=count)[:, 0]
+        rows = (fixed_size.sizes_for(counted) or fixed_size.Sizes()).rows(counted)
+        return None if rows == len(counted) else fixed_size.wanted_first(counted, rows)[0]
 
     def _run_all_rows(
         self,

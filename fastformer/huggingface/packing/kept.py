@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastformer.ops import fixed_size
+
 IGNORED = -100
 
 
@@ -53,8 +55,11 @@ def kept_positions(
 
 
 def count_and_test(kept: Tensor, keys: Tensor) -> tuple[int, bool]:
-    """How many are kept, and whether each row's are its keys and lie side by side."""
+    """How many are kept, or a bound, and whether each row's are its keys and lie side by side."""
     runs = (kept[:, 1:] > kept[:, :-1]).sum(1) + kept[:, 0]
     plain = (runs <= 1).all() & (kept == keys).all()
+    if sizes := fixed_size.sizes_for(kept):
+        rows = sizes.rows(kept)
+        return rows, fixed_size.holds("padding that nothing reads, around whole sequences", plain)
     both = int(torch.add(plain, kept.sum(), alpha=2))  # in one synchronisation
     return both // 2, both % 2 == 1

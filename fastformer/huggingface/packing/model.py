@@ -13,7 +13,7 @@ from transformers import Cache
 from fastformer.blocks.examples import descendants, per_example_tool
 from fastformer.blocks.hook_watch import HookWatch
 from fastformer.blocks.layout import Layout
-from fastformer.huggingface.flattening import can_read, flattened_by
+from fastformer.huggingface.flattening import flattened_by, has_values
 from fastformer.huggingface.internals import IMPLEMENTATION_ATTRIBUTE
 from fastformer.huggingface.masks import LazyMask, demands, padding_of
 from fastformer.huggingface.packing.arguments import Unpackable
@@ -23,6 +23,7 @@ from fastformer.huggingface.packing.probe import kinds_of, make_probe
 from fastformer.huggingface.packing.proof import Verdict, prove
 from fastformer.huggingface.packing.spans import exclude_padding
 from fastformer.huggingface.packing.stack import Call, Stack, active, autograd_state
+from fastformer.ops import fixed_size
 from fastformer.ops.exporting import is_exporting
 
 STATE = "_fastformer_packing"
@@ -164,8 +165,11 @@ def _may_hold_padding(model: PackingModel, inputs: Inputs) -> bool:
 def _prepare(
     model: PackingModel, stock: Callable[..., Any], inputs: Inputs, tokens: Tensor
 ) -> tuple[Call, Inputs]:
-    if not can_read(tokens):
-        raise Unpackable("the number of tokens cannot be read under vmap or in a CUDA graph")
+    if not has_values(tokens):
+        raise Unpackable("the number of tokens cannot be read under vmap")
+    is_captured = fixed_size.is_capturing(tokens)
+    if is_captured and not fixed_size.active.sizes:
+        raise Unpackable("in a CUDA graph it needs fastformer.token_limit")
     state = model._fastformer_packing
     assert state is not None
     modules = descendants(model)
@@ -191,6 +195,8 @@ def _prepare(
     key = hash(tuple(map(type, modules))), tuple(kinds.items()), switches, choices
     verdicts = state.by_call
     if key not in verdicts:
+        if is_captured:
+            raise Unpackable("it needs a warm-up call before a CUDA graph's capture")
         spans = {"return_dict": True} if "start_positions" in model._parameter_names else {}
         verdicts[key] = prove(
             model,
@@ -224,9 +230,10 @@ def _reads(model: Any, inputs: Inputs, training: bool, has_decoder: bool, pools:
     if pools and not has_decoder:
         ids, pad = inputs.get("input_ids"), vars(model.config).get("pad_token_id")
         knows_padding = ids is not None and isinstance(pad, int)
-        last = (
-            inputs["input_ids"][..., -1].flatten() != pad if knows_padding else torch.tensor(True)
-        )
+        if knows_padding:
+            last = inputs["input_ids"][..., -1].flatten() != pad
+        else:
+            last = torch.ones((), dtype=torch.bool, device=model.device)
     return Reads(labelled, training and not pools, last, has_decoder)
 
 

@@ -31,6 +31,7 @@ from fastformer.huggingface.packing.relative import T5Attention
 from fastformer.huggingface.packing.spans import ENDS, span_loss
 from fastformer.huggingface.packing.stack import Call, Stack, StackPlan
 from fastformer.huggingface.packing.watch import Watch
+from fastformer.ops import fixed_size
 
 # Their hooks gather or rebuild weights, or record outputs: the model cannot run without them.
 _NEEDED_HOOKS = (
@@ -310,6 +311,7 @@ def _undisturbed(modules: list[nn.Module], device: torch.device) -> Iterator[Non
             torch.compiler.set_stance("force_eager"),
             _disable_current_modes(),
             unrecorded(),
+            fixed_size.using(None),
         ):
             yield
 

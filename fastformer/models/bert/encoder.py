@@ -15,6 +15,7 @@ from fastformer.blocks.composed import Context
 from fastformer.blocks.layout import Layout
 from fastformer.blocks.run import run
 from fastformer.models.bert.config import ACTIVATIONS, BertConfig
+from fastformer.ops.fixed_size import places_of
 
 _WHOLE = bert_block("head_size", "attention.self.dropout")
 # Some tokens attend to all, which is cross-attention with the same weights.
@@ -37,7 +38,7 @@ class Selection(NamedTuple):
     def of(layout: Layout, wanted: Tensor) -> "Selection":
         """`wanted` is boolean [tokens]."""
         before = F.pad(wanted.cumsum(0, dtype=torch.int32), (1, 0))[layout.cu_seqlens]
-        return Selection(wanted.nonzero()[:, 0], Layout.flattened(before, layout.length))
+        return Selection(places_of(wanted), Layout.flattened(before, layout.length))
 
 
 def starts(layout: Layout) -> Tensor:

@@ -51,7 +51,7 @@ class LanguageModel(Pretrained):
     ) -> tuple[Tensor | None, Tensor | None, Tensor, dict[str, Any]]:
         """The loss, the logits, each row's first token, and the padded states."""
         layout = inputs.layout(labels)
-        targets = None if labels is None else layout.pack(labels)
+        targets = None if labels is None else layout.pack(labels, IGNORED)
         selection, firsts = None, starts(layout)
         if targets is not None and self.training:
             selection = Selection.of(

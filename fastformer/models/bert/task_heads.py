@@ -115,7 +115,7 @@ class BertForTokenClassification(Classifier):
         layout = inputs.layout(labels)
         x, states = self.bert._encode(inputs, layout, None, output_hidden_states, output_attentions)
         logits = self.classifier(self.dropout(x))
-        loss = None if labels is None else F.cross_entropy(logits, layout.pack(labels))
+        loss = None if labels is None else F.cross_entropy(logits, layout.pack(labels, IGNORED))
         return result(return_dict, states, loss=loss, logits=layout.unpack(logits))
 
 

@@ -103,7 +103,7 @@ class Transformer(nn.Module):
             loss = linear_cross_entropy(
                 hidden,
                 self.embedding.weight,
-                target.pack(labels).long(),
+                target.pack(labels, _IGNORED).long(),
                 label_smoothing=label_smoothing,
             )
         if labels is None or not self.training:
@@ -246,7 +246,7 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, Rotation | None]:
         """Positions count real tokens, so padding may be anywhere."""
         length = min(layout.length, self.config.longest or layout.length)
-        places = layout.pack(layout.slots()[0].cumsum(1)) - 1
+        places = layout.pack(layout.slots()[0].cumsum(1) - 1)
         return self._embed(side, layout.pack(ids), torch.arange(length, device=ids.device), places)
 
     def _embed(
