@@ -6,11 +6,14 @@ from itertools import accumulate, groupby
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
+from fastformer.optim import AdamW
 from fastformer.recipes.run import Run
 from fastformer.recipes.task import Task
+from fastformer.step.training_step import TrainingStep
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -27,65 +30,52 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Updater:
     def __init__(self, task: Task[Any], run: Run) -> None:
         self.task, self.run, settings = task, run, run.settings
-        self.model: nn.Module = task.model.to(settings.device).train()
-        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+        task.model.to(settings.device).train()
+        self.parameters = [p for p in task.model.parameters() if p.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.dim() > 1]},
             {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer = AdamW(
             groups,
             betas=settings.betas,
             eps=settings.eps,
             weight_decay=settings.weight_decay,
-            fused=True,
+            max_grad_norm=settings.clip_norm or None,
+            fused=True,  # for whatever is left to torch
         )
-        in_fp16 = settings.dtype == torch.float16
-        self.scaler = torch.amp.GradScaler(settings.device.type, enabled=in_fp16)
-        if run.processes > 1:
-            self.model = DistributedDataParallel(self.model)
+        is_alone = run.processes == 1
+        model = task.model if is_alone else DistributedDataParallel(task.model)
+        self.step = TrainingStep(
+            model, self.optimizer, settings.dtype, loss=task.loss, graphs=is_alone
+        )
+        self.scaler = self.step.scaler
 
     def update(self, batch: Sequence[Any], sizes: Sequence[int], step: int, rate: float) -> Tensor:
-        """Returns this process's share of the batch's loss."""
+        """Returns this process's share of the batch's loss, without waiting for it."""
         run, settings = self.run, self.run.settings
-        parts = _split(batch, sizes, settings.micro_batch_tokens, run.processes)
-        mine = range(run.rank, len(parts), run.processes)
-        total = torch.zeros((), device=settings.device)
-        for index in mine:
-            # Dropout follows from the step, so a checkpoint needs no generator's state.
-            torch.manual_seed(hash((settings.seed, step, index)))
-            with self._reducing(index == mine[-1]):
-                with autocast(settings.device, settings.dtype):
-                    # A process left without examples must still join in the reduction.
-                    loss = self.loss(self.model, parts[index] or batch[:1], batch)
-                loss = loss.float() * bool(parts[index])
-                self.scaler.scale(loss * run.processes).backward()  # DDP takes the mean
-            total += loss.detach()
-
-        if settings.clip_norm:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, settings.clip_norm, foreach=True)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return total
+        parts = _split(batch, sizes, settings.micro_batch_tokens, run.processes)
+        mine, losses = range(run.rank, len(parts), run.processes), []
+        for index in mine:
+            # A process left without examples must still join in the reduction.
+            inputs = self.task.inputs(parts[index] or batch[:1], batch)
+            inputs["share"] *= run.processes * bool(parts[index])  # DDP takes the mean
+            # Dropout follows from the step, so a checkpoint needs no generator's state.
+            torch.manual_seed(hash((settings.seed, step, index)))
+            losses.append((self.step if index == mine[-1] else self.step.accumulate)(**inputs))
+        return torch.stack(losses).sum(dtype=torch.float32) / run.processes
 
-    def loss(self, model: nn.Module, part: Sequence[Any], batch: Sequence[Any]) -> Tensor:
-        device, inputs = self.run.settings.device, self.task.inputs(part, batch).items()
-        return self.task.loss(
-            model, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs}
-        )
+    def loss(self, batch: Sequence[Any]) -> float:
+        """Without an update."""
+        inputs, device = self.task.inputs(batch, batch), self.run.settings.device
+        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+        return self.task.loss(self.task.model, **inputs).item()
 
     def has_updated(self) -> bool:
         """In fp16, every step so far may have been skipped."""
         return any(state["step"] > 0 for state in self.optimizer.state.values())
-
-    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
-        if isinstance(self.model, DistributedDataParallel) and not is_last:
-            return self.model.no_sync()
-        return nullcontext()
 
 
 def _split(

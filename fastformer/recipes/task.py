@@ -33,7 +33,7 @@ class Task(ABC, Generic[Example]):
         """The arguments of `loss` for a part of a batch. Whatever varies is a tensor on the CPU."""
 
     def loss(self, model: nn.Module, share: Tensor, **inputs: Any) -> Tensor:
-        """The share of the batch's loss that falls on the part. `model` may be wrapped by DDP.
+        """The part's share of the batch's loss, in proportion to `share`. DDP may wrap `model`.
 
         A CUDA graph may repeat it, so it reads no tensor's values, and nothing but its arguments.
         """

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from tqdm import tqdm
 
 from fastformer.models import folders
@@ -60,7 +61,10 @@ class _Loop:
             run.say(f"Resuming from {run.checkpoint}")
         self.saved_step, self.earlier_seconds = self.progress.step, self.progress.seconds
         self.last_finite_step, self.is_updating = self.progress.step, False
-        self.window: list[tuple[float, int, float]] = []  # loss, tokens and seconds of each step
+        # Reading a loss waits for the card, so that is put off until something depends on it.
+        self.unread: list[tuple[Tensor, int]] = []  # the loss and the tokens of each step
+        self.window: list[tuple[float, int]] = []  # likewise, since the last line of the log
+        self.window_seconds = 0.0
 
         # Epochs may differ in length by a few batches, so with `epochs` this is approximate.
         self.total_steps = self.settings.max_steps or 0
@@ -85,20 +89,25 @@ class _Loop:
                 rate = settings.rate_at(progress.step, self.total_steps)
                 interrupted, out_of_time = self._step(batch, rate, interrupt)
                 is_last = interrupted or out_of_time or progress.step == self.total_steps
-                bar.set_postfix_str(self._summary(), refresh=False)
                 bar.update()
-                if is_last or progress.step % _LOG_EVERY == 0:
+                is_logged = is_last or progress.step % _LOG_EVERY == 0
+                is_due = progress.step % settings.validate_every == 0 or (ends_epoch and self.best)
+                is_saved = progress.step % settings.save_every == 0
+                if is_logged or is_due or is_saved or progress.step == 1:
+                    self._read_losses()
+                    bar.set_postfix_str(self._summary(), refresh=False)
+                if is_logged:
                     self._log(learning_rate=rate, **self._means(), **self._loss_scale())
-                    self.window.clear()
+                    self.window, self.window_seconds = [], 0.0
                 if interrupted or out_of_time or progress.step == settings.max_steps:
                     break
-                if self.last_finite_step < progress.step:  # fp16 has skipped this step
+                if self.last_finite_step < progress.step:  # unread, or fp16 has skipped it
                     continue
-                is_due = progress.step % settings.validate_every == 0 or (ends_epoch and self.best)
                 if is_due and not is_last:
                     self._validate()
-                if progress.step % settings.save_every == 0:
+                if is_saved:
                     self._save()
+        self._read_losses()
         if not interrupted:
             self._check_final_weights(batch)
         self._save()
@@ -122,6 +131,7 @@ class _Loop:
                 self.updater.optimizer.zero_grad()
                 self.progress.step -= self.is_updating
                 self.progress.position -= self.is_updating
+                self._read_losses()
                 self._save()
                 self.run.say(f"Saved step {self.saved_step}. Add --resume to continue.")
             raise
@@ -174,28 +184,40 @@ class _Loop:
         started = time.monotonic()
         sizes = [self.task.tokens(example) for example in batch]
         self.is_updating = True
-        share = self.updater.update(batch, sizes, self.progress.step, rate)
+        loss = self.updater.update(batch, sizes, self.progress.step, rate)
         self.is_updating = False
         is_late = time.monotonic() - self.run.started >= 60 * (
             self.settings.max_minutes or math.inf
         )
-        shared = torch.cat((share[None], share.new_tensor([interrupt.is_set(), is_late])))
-        if self.run.processes > 1:
-            dist.all_reduce(shared)
-        loss, interrupted, out_of_time = shared.tolist()
-        scaler = self.updater.scaler
-        if math.isfinite(loss):
-            self.last_finite_step = self.progress.step
-            self.window.append((loss, sum(sizes), time.monotonic() - started))
-        elif not scaler.is_enabled() or scaler.get_scale() < 1:  # else the scaler may recover
-            raise self._diverged(f"the loss is {loss}")
-        return bool(interrupted), bool(out_of_time)
+        stops = [interrupt.is_set(), is_late]
+        if self.run.processes > 1:  # all have to stop at the same step
+            dist.all_reduce(shared := torch.cat((loss[None], loss.new_tensor(stops))))
+            loss, stops = shared[0], shared[1:].tolist()
+        self.unread.append((loss, sum(sizes)))
+        self.window_seconds += time.monotonic() - started
+        return bool(stops[0]), bool(stops[1])
+
+    def _read_losses(self) -> None:
+        if not self.unread:
+            return
+        started, scaler = time.monotonic(), self.updater.scaler
+        losses, tokens = zip(*self.unread, strict=True)
+        first, self.unread = self.progress.step - len(losses) + 1, []
+        for step, (loss, count) in enumerate(
+            zip(torch.stack(losses).tolist(), tokens, strict=True), first
+        ):
+            if math.isfinite(loss):
+                self.last_finite_step = step
+                self.window.append((loss, count))
+            elif not scaler.is_enabled() or scaler.get_scale() < 1:  # else the scaler may recover
+                raise self._diverged(f"the loss is {loss}", step)
+        self.window_seconds += time.monotonic() - started
 
     def _means(self) -> dict[str, float]:
         if not self.window:
             return {}
-        loss, tokens, seconds = map(sum, zip(*self.window, strict=True))
-        return {"loss": loss / len(self.window), "tokens_per_second": tokens / seconds}
+        loss, tokens = map(sum, zip(*self.window, strict=True))
+        return {"loss": loss / len(self.window), "tokens_per_second": tokens / self.window_seconds}
 
     def _loss_scale(self) -> dict[str, float]:
         scaler = self.updater.scaler
@@ -231,9 +253,7 @@ class _Loop:
     def _check_final_weights(self, batch: Sequence[Any]) -> None:
         """No later step would show that the last update broke them."""
         with self._evaluating():
-            loss = (
-                self.updater.loss(self.task.model, batch[:1], batch[:1]).item() if len(batch) else 0
-            )
+            loss = self.updater.loss(batch[:1]) if len(batch) else 0
         if not math.isfinite(loss):
             raise self._diverged(f"the final loss is {loss}")
         if not self.updater.has_updated():
@@ -266,9 +286,10 @@ class _Loop:
             checkpoints.prune(run.folder, settings.save_every, settings.average)
         self.saved_step = self.progress.step
 
-    def _diverged(self, symptom: str) -> InputError:
+    def _diverged(self, symptom: str, step: int | None = None) -> InputError:
         self.run.note_divergence(self.last_finite_step)
         return InputError(
-            f"training diverged at step {self.progress.step}: {symptom}. Earlier checkpoints are "
-            "intact; add --resume, with a lower --learning-rate or a longer --warmup-steps"
+            f"training diverged at step {step or self.progress.step}: {symptom}. Earlier "
+            "checkpoints are intact; add --resume, with a lower --learning-rate or a longer "
+            "--warmup-steps"
         )
