@@ -15,13 +15,14 @@ from fastformer.bench.stand_ins import CPU_KERNEL, IDLE_KERNEL
 
 # torch's ops, with the kernels that each starts on a card where `_launches` would guess wrong.
 _KERNELS = {
-    **dict.fromkeys(("empty", "empty_strided", "resize_", "set_"), 0),
+    **dict.fromkeys(("empty", "empty_strided", "resize_", "set_", "is_set_to", "_lazy_clone"), 0),
     **dict.fromkeys(("as_strided", "view", "_reshape_alias", "unfold"), 0),
     "zero_": 1,
     "copy_": 1,
     "native_layer_norm_backward": 2,
     "embedding_dense_backward": 2,
     "nonzero": 3,
+    "sort": 3,
     "_scaled_dot_product_flash_attention_for_cpu_backward": 3,
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fastformer as ff
-from fastformer.bench import counting, stand_ins, steps
+from fastformer.bench import counting, stand_ins, steps, whole_step
 from fastformer.bench.accuracy import Comparison
 from fastformer.bench.bert import BertFineTuning, BertShape, BertStep
 from fastformer.bench.lengths import Batch
@@ -87,9 +87,7 @@ class HostStep(_Host):
 
     def contender(self, name: str, device: torch.device) -> Contender:
         step = self._step
-        model: Any = step.build(name, device).train()
-        if name == STOCK and self.is_stood_in and self.model in BERTS:
-            model.set_attn_implementation("sdpa")  # as on a card; a CPU may prefer eager
+        model = self._model(step, name, device)
         inputs = {key: tensor.to(device) for key, tensor in step.inputs(name)[0].items()}
         parameters = list(model.parameters())
 
@@ -110,14 +108,51 @@ class HostStep(_Host):
         """On the device's own kernels: idle ones have no results."""
         return replace(self._step.check(device), values={})
 
+    def _model(self, step: TrainingStep, name: str, device: torch.device) -> Any:
+        model: Any = step.build(name, device).train()
+        if name == STOCK and self.is_stood_in and self.model in BERTS:
+            model.set_attn_implementation("sdpa")  # as on a card; a CPU may prefer eager
+        return model
+
     @property
-    def _step(self) -> TrainingStep:
+    def _step(self) -> Any:
         if self.model == "transformer":
             return TransformerStep("", self.dtype, 2, ((4, 4), (2, 2)), config=_NARROW_TRANSFORMER)
         if self.model == "llama":
             return _TwoRows("", self.dtype, 2, _narrow_llama(), (4, 2))
         kind = BertStep if self.model == "accelerate" else BertFineTuning
         return kind("", self.dtype, 2, 4, padded=True, model=_NARROW_BERT)
+
+
+@dataclass(frozen=True)
+class HostWholeStep(HostStep):
+    """With clipping and AdamW, and ours as a replay of `ff.TrainingStep`'s graph.
+
+    Without a card a replay takes no time, and its launches are counted by running it as Python.
+    """
+
+    @property
+    def size(self) -> str:
+        return f"{super().size}+optim"
+
+    def contender(self, name: str, device: torch.device) -> Contender:
+        step = replace(self._step, batch=16, length=16)  # rounded up, it still leaves some padding
+        model, inputs = self._model(step, name, device), step.inputs(name)[0]
+        train = whole_step.trainer(name, model, self.dtype)
+
+        def run() -> list[Tensor]:
+            train(inputs)
+            return []
+
+        if self.is_stood_in:  # packing first proves itself, which takes real results
+            with ff.use_backend("reference"), torch.no_grad(), steps.precision(device, self.dtype):
+                model(**inputs)
+        return Contender(run, lambda: [run() for _ in range(whole_step.CAPTURING_ROUNDS)], run)
+
+    def counts(self, contender: Contender, device: torch.device) -> dict[str, int]:
+        calls = super().counts(contender, device)["python_calls"]
+        with stand_ins.replaying_as_python():
+            return super().counts(contender, device) | {"python_calls": calls}
 
 
 class _TwoRows(UsersModelStep):

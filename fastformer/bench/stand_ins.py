@@ -12,7 +12,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,7 @@ from torch import Tensor
 import fastformer as ff
 from fastformer.backends import choice
 from fastformer.bench.workload import Outcome
+from fastformer.step import card, proof
 
 PATHS = ("cuda", "triton")
 _forever = ExitStack()
@@ -61,6 +62,8 @@ def _install(backend: str, threads: int) -> None:
     if backend in PATHS:
         torch.set_flush_denormal(True)  # results that were never filled are full of them
         _make_torch_act_as_on_a_card()
+        _replace(card, card_for=lambda device: _IdleCard())
+        _replace(proof, compare=lambda *_: None, check_finite=lambda result: None)
     {"cuda": _idle_cuda, "triton": _idle_triton, "cpu": _counted_cpu}[backend]()
     _forever.enter_context(ff.use_backend(backend))
 
@@ -92,6 +95,24 @@ def _make_torch_act_as_on_a_card() -> None:
     _replace(F, scaled_dot_product_attention=attention, dropout=dropout)
     _replace(Tensor, is_cpu=Tensor.is_cuda)  # always False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+
+
+class _IdleCard:
+    """Its graphs launch nothing, and their results, like all here, are not looked at."""
+
+    runs_python = False
+    aside, host_generators = nullcontext, tuple
+
+    def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], object], Any]:
+        return lambda: self.runs_python and function(), function()
+
+    def borrow(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def replaying_as_python() -> AbstractContextManager[Any]:
+    """So that a replay's launches can be counted."""
+    return mock.patch.object(_IdleCard, "runs_python", True)
 
 
 def _counted_cpu() -> None:
@@ -131,10 +152,10 @@ def _idle_triton() -> None:
     _replace(choice.kernels("triton"), refusal=lambda kind: None)  # of CPU tensors
 
     # The card's index is that of a CPU tensor's device: None.
-    card = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
+    a100 = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
     _replace(
         torch.cuda,
-        get_device_properties=lambda index: card,
+        get_device_properties=lambda index: a100,
         set_device=lambda index: None,
     )
     # A CPU build has neither. Like the real ones, they are not Python functions.
