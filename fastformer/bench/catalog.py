@@ -6,9 +6,9 @@ from itertools import chain, product
 
 import torch
 
-from fastformer.bench import families, host, layers, machine
+from fastformer.bench import families, host, layers, machine, whole_step
 from fastformer.bench.attention import Attention
-from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertStep
+from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertShape, BertStep
 from fastformer.bench.lengths import Pair, fitted_pair_lengths, fitted_sentence_lengths
 from fastformer.bench.translation import BeamSearch, TransformerStep
 from fastformer.bench.workload import Workload
@@ -105,6 +105,10 @@ def _models(
     if on_gpu:
         yield BertStep("padding", dtype, 64, 512, padded=True)
     yield BertFineTuning("sentences", dtype, 32, sentences=sentences)
+    yield whole_step.WholeStep("accelerate", dtype, 32, sentences=sentences)
+    yield whole_step.OwnWholeStep("models", dtype, 32, sentences=sentences)
+    if dtype == torch.float32:
+        yield whole_step.OptimizerStep("clipping", dtype)
     yield BertPreTraining("full", dtype, 16, 128)
     yield from (families.FamilyStep.of(case, dtype, sentences) for case in families.CASES)
     yield from families.FullStep.each(dtype)
@@ -123,6 +127,8 @@ def _host(device: torch.device, dtypes: Sequence[torch.dtype]) -> Iterator[Workl
         ("card",) if on_gpu else ("cuda", "triton", "cpu"), dtypes or usual, host.MODELS
     ):
         yield host.HostStep(f"{model}+{path}", dtype)
+        if model in host.BERTS and path != "cpu":
+            yield host.HostWholeStep(f"{model}+{path}", dtype)
     for dtype, model in product(dtypes or usual[: 1 + on_gpu], host.BERTS):
         yield host.Sentence(f"{model}+sentence", dtype)
 
@@ -138,6 +144,8 @@ def _small(dtype: torch.dtype) -> Iterator[Workload]:
 def _quick(dtype: torch.dtype, on_gpu: bool) -> Iterator[Workload]:
     yield from _main_attention(dtype, _GPU_SHAPES[:2] if on_gpu else _QUICK_CPU_SHAPES)
     yield from layers.workloads("quick", dtype, on_gpu)
+    if dtype == torch.float32:
+        yield whole_step.OptimizerStep("clipping", dtype, BertShape(2, 256, 4, 8000))
 
 
 def checks(dtype: torch.dtype) -> Iterator[Workload]:
