@@ -13,30 +13,34 @@ import shutil
 import subprocess
 import tempfile
 from collections import Counter
+from itertools import pairwise, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
 from fastformer.backends.cuda import attention_variants, cards, nvrtc, tiles
+from fastformer.backends.cuda.attention_variants import OptionSet, TiledVariant
 from fastformer.backends.cuda.variant import Variant
 
 _REGISTERS = 65536  # of an SM
 _LABEL = re.compile(r"^(\.L\w+):")
-_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s*\{?\s*(?:@!?\w+\s+)?([A-Z][A-Z0-9_]*)(.*)")
+_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s*\{?\s*(@!?\w+\s+)?([A-Z][A-Z0-9_]*)(.*)")
 _TARGET = re.compile(r"`\((\.L\w+)\)")
 _PRODUCT_FMAS = 128  # no other loop has nearly as many
 
 
 class Listing(NamedTuple):
-    opcodes: list[str]
+    opcodes: list[str]  # a LOP3 that XORs three words, as only Philox does, is called XOR3
     branches: dict[int, int]  # from an instruction's index to its target's
+    jumps: set[int]  # the branches that are always taken
     stalled: set[int]  # the FMAs that meet a register bank conflict on Pascal
 
 
 class Counts(NamedTuple):
-    edge: Counter[str]  # every instruction of the loop, as for a tile on the edge of every mask
-    interior: Counter[str]  # without the branches that set scores to -inf
+    interior: Counter[str]  # for a tile that no mask touches, without dropout
+    dropout: Counter[str]  # the same with dropout
+    edge: Counter[str]  # with dropout, for a tile on the edge of every mask
     stalled: int  # FMAs of the products
 
 
@@ -72,23 +76,26 @@ def _has_bank_conflict(operands: str, previous_operands: str) -> bool:
 
 def parse(text: str) -> Listing:
     opcodes: list[str] = []
-    labels, jumps, stalled, last_fma = {}, {}, set(), ""
+    labels, targets, jumps, stalled, last_fma = {}, {}, set(), set(), ""
     for line in text.splitlines():
         if label := _LABEL.match(line):
             labels[label[1]] = len(opcodes)
         elif instruction := _INSTRUCTION.match(line):
-            if instruction[1] == "BRA" and (target := _TARGET.search(instruction[2])):
-                jumps[len(opcodes)] = target[1]
-            if instruction[1] == "FFMA":
-                if _has_bank_conflict(instruction[2], last_fma):
+            predicate, opcode, operands = instruction.groups()
+            if opcode == "BRA" and (target := _TARGET.search(operands)):
+                targets[len(opcodes)] = target[1]
+                if not predicate and "," not in operands and operands.startswith(" "):
+                    jumps.add(len(opcodes))
+            if opcode == "FFMA":
+                if _has_bank_conflict(operands, last_fma):
                     stalled.add(len(opcodes))
-                last_fma = instruction[2]
-            opcodes.append(instruction[1])
-    return Listing(opcodes, {index: labels[label] for index, label in jumps.items()}, stalled)
+                last_fma = operands
+            opcodes.append("XOR3" if opcode == "LOP3" and ", 0x96" in operands else opcode)
+    return Listing(opcodes, {at: labels[label] for at, label in targets.items()}, jumps, stalled)
 
 
 def count(listing: Listing, fmas_per_product_loop: int, scores_per_thread: int) -> Counts:
-    """The main loop is the shortest that holds every product.
+    """The longest ways through the main loop, which is the shortest that holds every product.
 
     An FMA product is an inner loop, which runs as often as it takes to issue its share of FMAs.
     """
@@ -106,26 +113,41 @@ def count(listing: Listing, fmas_per_product_loop: int, scores_per_thread: int) 
         raise ValueError("found no main loop around the products")
     main = min(outer, key=len)
 
-    edge, stalled = tally(main), 0
+    repeats: Counter[str] = Counter()
+    stalled = 0
     for loop in products:
         trips, rest = divmod(fmas_per_product_loop, tally(loop)["FFMA"])
         if rest:
             raise ValueError(f"a product loop has {tally(loop)['FFMA']} FMAs, which fits no tile")
         for _ in range(trips - 1):
-            edge += tally(loop)
+            repeats += tally(loop)
         stalled += trips * len(listing.stalled.intersection(loop))
 
-    interior = edge.copy()
-    for at, to in listing.branches.items():
-        skipped = tally(range(at + 1, to))
-        selects = skipped["SEL"] + skipped["FSEL"]
-        if at in main and selects >= scores_per_thread and not skipped["BRA"] + skipped["BAR"]:
-            interior -= skipped
-    return Counts(edge, interior, stalled)
+    ahead = {at: to for at, to in listing.branches.items() if at in main and at < to < main.stop}
+    cuts = sorted({main.start, main.stop, *ahead.values(), *(at + 1 for at in ahead)})
+
+    def role(block: Counter[str]) -> str:
+        if block["XOR3"] >= scores_per_thread:
+            return "dropout"
+        selects = block["SEL"] + block["FSEL"]
+        return "mask" if selects >= scores_per_thread and not block["BAR"] + block["MUFU"] else ""
+
+    def longest(*avoided: str) -> Counter[str]:
+        """Among the ways that meet the fewest blocks in these roles."""
+        onward = {main.stop: (0, repeats)}
+        for start, stop in reversed(list(pairwise(cuts))):
+            exits = [ahead[stop - 1]] if stop - 1 in ahead else []
+            exits += [] if exits and stop - 1 in listing.jumps else [stop]
+            met, rest = min(map(onward.get, exits), key=lambda way: (way[0], -way[1].total()))
+            block = tally(range(start, stop))
+            onward[start] = met + (role(block) in avoided), block + rest
+        return onward[main.start][1]
+
+    return Counts(longest("mask", "dropout"), longest("mask"), longest(), stalled)
 
 
-def main_loop(variant: Variant, tile: tiles.Tile, architecture: int) -> Counts:
-    listing = parse(disassemble(nvrtc.build(variant, architecture).cubin))
+def main_loop(variant: TiledVariant, architecture: int) -> Counts:
+    listing, tile = parse(disassemble(nvrtc.build(variant, architecture).cubin)), variant.tile
     scores_per_thread = tile.queries * tile.keys // variant.threads
     return count(listing, scores_per_thread * tile.panel, scores_per_thread)
 
@@ -143,33 +165,53 @@ def resident_warps(variant: Variant, architecture: int) -> int:
     return min(by_registers, by_shared) * warps
 
 
+def chosen(
+    architecture: int,
+    dtype: torch.dtype,
+    head_size: int,
+    direction: tiles.Direction,
+    short: bool,
+    options: OptionSet,
+) -> TiledVariant:
+    """What a card would run."""
+    row = tiles.choose(architecture, dtype, head_size)
+    choices = row.tiles(direction, short)
+    first = attention_variants.tiled(direction, dtype, row.head_size, choices, options)
+    return nvrtc.without_spills(first, architecture)
+
+
+def loop_cells(variant: TiledVariant, architecture: int) -> list[object]:
+    *paths, stalled = main_loop(variant, architecture)
+    opcode = "FFMA" if variant.tile.product == "fma" else "HMMA"
+    cells = [f"{paths[0][opcode]} {opcode}"]
+    cells += [f"{counts.total()} ({share(counts, opcode):.1%})" for counts in paths]
+    return [*cells, f"{stalled / paths[0]['FFMA']:.1%}" if architecture < 70 else ""]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--arch", type=cards.parse_architecture, default=60)
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     parser.add_argument("--head-sizes", type=int, nargs="+", default=[32, 64, 128])
+    parser.add_argument("--kernels", nargs="+", choices=get_args(OptionSet), default=["plain"])
     arguments = parser.parse_args()
     architecture, dtype = arguments.arch, getattr(torch, arguments.dtype)
 
-    print("| Head | Pass | Kernel | Registers | Spill bytes | Shared KB | Warps an SM ", end="")
-    print("| Instructions | Products | Share | On an edge | Bank conflicts |\n|" + "---|" * 12)
-    for head_size in arguments.head_sizes:
-        row = tiles.choose(architecture, dtype, head_size)
-        for direction, tile in row.passes().items():
-            for plain in (True, False):
-                variant = attention_variants.tiled(direction, dtype, row.head_size, tile, plain)
-                binary = nvrtc.build(variant, architecture)
-                cells = [row.head_size, direction, "plain" if plain else "full", binary.registers]
-                cells += [binary.spill_bytes, binary.shared_bytes // 1024]
-                cells += [resident_warps(variant, architecture)]
-                if plain:  # the path through the full kernel depends on the call's options
-                    edge, interior, stalled = main_loop(variant, tile, architecture)
-                    opcode = "FFMA" if tile.product == "fma" else "HMMA"
-                    cells += [interior.total(), f"{interior[opcode]} {opcode}"]
-                    cells += [f"{share(counts, opcode):.1%}" for counts in (interior, edge)]
-                    if architecture < 70:
-                        cells += [f"{stalled / interior['FFMA']:.1%}"]
-                print("|", " | ".join(map(str, cells + [""] * (12 - len(cells)))), "|", flush=True)
+    print(
+        "| Head | Pass | Kernel | Tile | Registers | Spill bytes | Shared KB | Warps an SM ", end=""
+    )
+    print("| Products | No dropout | Dropout | On an edge | Bank conflicts |\n|" + "---|" * 13)
+    for head_size, direction, short, options in product(
+        arguments.head_sizes, tiles.DIRECTIONS, (False, True), arguments.kernels
+    ):
+        variant = chosen(architecture, dtype, head_size, direction, short, options)
+        binary, tile = nvrtc.build(variant, architecture), variant.tile
+        cells = [variant.head_size, direction, options, f"{tile.queries}×{tile.keys}"]
+        cells += [binary.registers, binary.spill_bytes, binary.shared_bytes // 1024]
+        cells += [resident_warps(variant, architecture)]
+        # The way through any other kernel depends on the call's options.
+        cells += loop_cells(variant, architecture) if options == "plain" else [""] * 5
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Times attention's candidate tiles on this card, and prints the best as rows for tiles.TABLE.
+"""Times attention's candidate tiles on this card, and prints the best for tiles.TABLE.
 
     python benchmarks/sweep_tiles.py --dtype float16 --head-sizes 64 128 --dropout 0.1
 
+With `--shape 32 12 20` it finds the tiles for short sequences.
 A candidate is timed only if it compiles and gives the results of the table's tile.
 """
 
@@ -14,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from fastformer.backends import lengths
 from fastformer.backends.cuda import BACKEND, cards, launch, tiles
 from fastformer.backends.cuda.tiles import Direction, Row, Tile
 from fastformer.backends.reference.attention import (
@@ -28,14 +30,14 @@ from fastformer.bench.timing import time_in_turn
 
 def candidates(row: Row, direction: Direction, architecture: int) -> Iterator[Tile]:
     """Those that fit the card and its registers. The kernels' static assertions refuse the rest."""
-    product, sizes = row.passes()[direction].product, (32, 64, 128)
+    product, sizes = row.tiles(direction)[0].product, (32, 64, 128)
     panels = [panel for panel in (32, 64) if panel <= row.head_size] if product == "fma" else [0]
     for queries, keys, warps, panel in itertools.product(sizes, sizes, (2, 4, 8), panels):
         tile, threads = Tile(product, queries, keys, warps, panel), 32 * warps
         sums = (queries if direction == "forward" else 2 * keys) * row.head_size // threads
         shared_bytes = tile.shared_bytes(direction, row.head_size)
         if (
-            16 <= queries * keys // threads <= 64
+            8 <= queries * keys // threads <= 64
             and sums <= 128
             and (direction == "backward" or queries >= 16 * warps)
             and shared_bytes <= cards.card(architecture).shared_per_block
@@ -52,8 +54,11 @@ class Workload:
         self.grad_out = torch.randn_like(self.outputs[0])
         self.grads = [torch.empty_like(tensor) for tensor in inputs[:3]]
 
+    def usual(self, direction: Direction) -> Tile:
+        return self.row.tiles(direction, lengths.are_short(self.inputs))[0]
+
     def runner(self, direction: Direction, tile: Tile) -> Callable[[], list[Tensor]]:
-        with mock.patch.object(tiles, "TABLE", (self.row._replace(**{direction: tile}),)):
+        with mock.patch.object(tiles, "TABLE", (self.row._replace(**{direction: (tile,)}),)):
             plan = BACKEND.plan(self.request)
 
         def run() -> list[Tensor]:
@@ -67,8 +72,8 @@ class Workload:
 
     def fault(self, direction: Direction, tile: Tile) -> str | None:
         """Why the tile cannot be used, or None."""
-        self.runner("forward", self.row.forward)()
-        results = self.runner(direction, self.row.passes()[direction])()
+        self.runner("forward", self.usual("forward"))()
+        results = self.runner(direction, self.usual(direction))()
         expected = [result.clone() for result in results]
         for result in results:
             result.fill_(torch.nan)
@@ -91,12 +96,12 @@ def fastest(workload: Workload, direction: Direction, seconds: float) -> Tile:
             print(f"  {direction} {tile}: {fault}")
         else:
             usable[str(tile)] = tile
-    workload.runner("forward", workload.row.forward)()
+    workload.runner("forward", workload.usual("forward"))()
     runs = {name: workload.runner(direction, tile) for name, tile in usable.items()}
     samples = time_in_turn(runs, device, seconds, least_rounds=3)
     ranking = sorted(samples, key=lambda name: median(samples[name]))
     for name in ranking:
-        note = " (in the table)" if usable[name] == workload.row.passes()[direction] else ""
+        note = " (in the table)" if usable[name] == workload.usual(direction) else ""
         print(f"  {direction} {name}: {1000 * median(samples[name]):.3f} ms{note}")
     return usable[ranking[0]]
 
@@ -133,8 +138,8 @@ def main() -> None:
             dropout_p=arguments.dropout,
         )
         workload = Workload(inputs, options, tiles.choose(architecture, dtype, head_size))
-        best = [fastest(workload, each, arguments.seconds) for each in workload.row.passes()]
-        print(Row(architecture, (dtype,), head_size, *best))
+        for direction in tiles.DIRECTIONS:
+            print(f"fastest {direction}: {fastest(workload, direction, arguments.seconds)}")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,19 @@
 
 from typing import Any
 
+MAX_ROWS = 2**29  # GPU kernels add positions and windows in 32 bits
 # Up to here, small tiles save more on padding than they lose in reuse of their operands.
 SHORT = 64
 # The scores that small tiles save on a short sequence, about.
 _SAVED_SCORES = 8192
+
+
+def check_rows(queries: int, keys: int, kernels: str) -> None:
+    if max(queries, keys) >= MAX_ROWS:
+        raise ValueError(
+            f"query has {queries} rows and key {keys}; "
+            f"the {kernels} kernels take fewer than {MAX_ROWS}"
+        )
 
 
 def typical_length(rows: int, sequences: int, longest: int = 0) -> int:

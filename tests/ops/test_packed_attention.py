@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends import lengths
 from tests import layouts, oracle
 from tests.accuracy import assert_accurate, run
 from tests.ops.calls import cases, check_packed, offsets, packed_qkv, slopes
@@ -13,7 +14,17 @@ from tests.ops.calls import cases, check_packed, offsets, packed_qkv, slopes
 LENGTHS = (3, 0, 130, 1, 33)
 
 
+@pytest.fixture(params=["small-tiles", "large-tiles"])
+def either_tiles(request, backend, monkeypatch):
+    """Sequences as short as these would always get a GPU's small tiles."""
+    if request.param == "large-tiles":
+        if backend.name not in ("cuda", "triton"):
+            pytest.skip("only GPU kernels choose tiles by length")
+        monkeypatch.setattr(lengths, "SHORT", 0)
+
+
 @pytest.mark.core
+@pytest.mark.usefixtures("either_tiles")
 def test_each_dtype(backend, dtype):
     check_packed(*packed_qkv(backend, sum(LENGTHS), dtype=dtype), offsets(backend, LENGTHS))
 
@@ -27,6 +38,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.usefixtures("either_tiles")
 @pytest.mark.parametrize("options", cases(OPTIONS, core=["dropout"]))
 def test_different_query_and_key_lengths(backend, options):
     queries, keys = (70, 4, 0, 1, 20), (9, 0, 5, 75, 20)
@@ -47,6 +59,7 @@ def test_the_result_does_not_depend_on_max_seqlen(backend, bound):
 
 
 @pytest.mark.core
+@pytest.mark.usefixtures("either_tiles")
 def test_rows_outside_every_sequence_give_zeros_whatever_they_hold(backend):
     inputs, cu_seqlens = packed_qkv(backend, 150, heads=1), backend.tensor([2, 5, 12])
     outside = backend.tensor([not 2 <= row < 12 for row in range(150)])
@@ -56,6 +69,7 @@ def test_rows_outside_every_sequence_give_zeros_whatever_they_hold(backend):
     assert not any(tensor[outside].any() for tensor in results.tensors())
 
 
+@pytest.mark.usefixtures("either_tiles")
 def test_nan_stays_within_its_sequence(backend):
     inputs = [t.detach() for t in packed_qkv(backend, 20, heads=1)]
     for tensor in inputs:
@@ -86,9 +100,9 @@ def test_unusual_strides(backend, layout):
 @pytest.mark.large
 @pytest.mark.usefixtures("three_threads")
 def test_many_ragged_sequences(backend, dtype):
-    lengths = [*backend.randint(40, 20).tolist(), 300]
-    inputs = packed_qkv(backend, sum(lengths), heads=4, key_heads=2, size=32, dtype=dtype)
-    check_packed(*inputs, offsets(backend, lengths), causal=True)
+    ragged = [*backend.randint(40, 20).tolist(), 300]
+    inputs = packed_qkv(backend, sum(ragged), heads=4, key_heads=2, size=32, dtype=dtype)
+    check_packed(*inputs, offsets(backend, ragged), causal=True)
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])

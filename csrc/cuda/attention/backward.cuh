@@ -86,7 +86,7 @@ class BackwardHead {
       gradient.x[i][j] = scores.x[i][j] * fmaf(kept_gradient, rows[i].keep_scale, -rows[i].delta);
       if (!kept) scores.x[i][j] = 0;
     };
-    if (!Config::kPlain && problem_.seed) {
+    if (problem_.seed) {
       draw_dropout<Scores>(problem_, sequence_, tile.first_query, tile.first_key, through_softmax);
     } else {
       Scores::for_each([&](int i, int j) { through_softmax(i, j, true); });

@@ -56,7 +56,7 @@ FF_DEVICE void forward(const ForwardParams& params) {
                             [](int, int, float) {});
     mask.apply(scores, tile);
     softmax.update(scores, out, problem.log2_unit);
-    if (!Config::kPlain && problem.seed) {
+    if (problem.seed) {
       draw_dropout<Scores>(problem, sequence, first_query, tile.first_key,
                            [&](int i, int j, bool kept) {
                              if (!kept) scores.x[i][j] = 0;

@@ -6,7 +6,7 @@
 //   kQueries, kKeys  the tile of scores
 //   kWarps           in a block
 //   kPanel           the head columns that the FMA product holds in shared memory at a time
-//   kPlain           there is no dropout, pair mask or score term, so their code is left out
+//   kPlain           there is no pair mask or score term, so their code is left out
 //   kRelative        there is a relative bias, whose code would crowd the other kernels' registers
 #pragma once
 

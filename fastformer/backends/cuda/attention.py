@@ -1,5 +1,6 @@
 """Attention on the CUDA kernels: buffers, grids and launches. Nothing here reads a tensor."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -8,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import torch_cuda
+from fastformer.backends import lengths, torch_cuda
 from fastformer.backends.cuda import attention_variants as variants
-from fastformer.backends.cuda import tiles
+from fastformer.backends.cuda import nvrtc, tiles
 from fastformer.backends.cuda.attention_params import (
-    MAX_ROWS,
     MAX_STRIDE_BYTES,
     VECTOR_BYTES,
     BackwardParams,
@@ -30,6 +30,7 @@ from fastformer.backends.cuda.attention_params import (
     whole_vectors,
 )
 from fastformer.backends.cuda.launch import Kernel, architecture, ceil_div
+from fastformer.backends.cuda.tiles import Direction, Tile
 from fastformer.backends.cuda.variant import Variant
 from fastformer.backends.interface import Backend, Kind
 from fastformer.backends.recording import add_up
@@ -50,11 +51,9 @@ class Plan(contract.Plan):
         self._packed = "packed" in request.given
         self._whole_rows = all(size == whole_vectors(size, dtype) for size in sizes)
         problem = constants(request)
-        self._plain = not (problem.has_terms or request.options.dropout_p)
         self._forward = ForwardParams(problem, Grid(heads=request.heads))
-        tile = self._row.backward
-        self._backward = BackwardParams(problem, splits=MAX_ROWS // tile.keys, bias_row_mask=-1)
-        self._kernels: dict[tuple[str, bool], Kernel] = {}
+        self._backward = BackwardParams(problem, bias_row_mask=-1)
+        self._kernels: dict[tuple[Direction, bool, bool], tuple[Kernel, Tile]] = {}
 
     def forward(self, inputs: Inputs, out: Tensor, remainder: Tensor | None, stats: Tensor) -> None:
         if not out.numel():
@@ -69,8 +68,8 @@ class Plan(contract.Plan):
         p.query, p.key, p.value, params.out, params.remainder = rows
         (params.stats,), _ = locate(stats)
         mask, batch, plain = self._describe(p, inputs)
-        params.grid.tiles = slots = _slots(p, p.queries, self._row.forward.queries)
-        kernel = self._kernels.get(("forward", plain)) or self._bind("forward", plain)
+        kernel, tile = self._kernel("forward", plain, lengths.are_short(inputs))
+        params.grid.tiles = slots = _slots(p, p.queries, tile.queries)
         kernel.launch(params, slots * self.request.heads * batch)
         del mask  # which had to live until now
         if tensors is not results:
@@ -94,13 +93,17 @@ class Plan(contract.Plan):
                 grad.zero_()
             return
         params = BackwardParams.from_buffer_copy(self._backward)
-        p, tile, key_heads = params.problem, self._row.backward, self.request.key_heads
+        p, key_heads, short = params.problem, self.request.key_heads, lengths.are_short(inputs)
         mask, batch, plain = self._describe(p, inputs)
+        kernel, tile = self._kernel("backward", plain, short)
+        params.splits = lengths.MAX_ROWS // tile.keys
         slots, copies = _slots(p, p.keys, tile.keys), 1
         ordered = torch._C._get_deterministic_algorithms()
         if ordered:
+            # A long packed sequence may hold nearly all the work, so it counts as the only one.
+            blocks = key_heads * max(batch, p.sequences if short else 0)
             longest = ceil_div(p.keys.rows, tile.keys)
-            copies = min(ceil_div(_WANTED_BLOCKS, batch * key_heads), _MAX_SPLITS, longest)
+            copies = min(ceil_div(_WANTED_BLOCKS, blocks), _MAX_SPLITS, longest)
             params.splits, slots = copies, slots if self._packed else copies
 
         # Blocks add to zeroed fp32: the gradient itself, or [copies, ..., width].
@@ -133,9 +136,8 @@ class Plan(contract.Plan):
                 batch_step, head_step = grad_bias.shape[0], min(grad_bias.shape[1], key_heads)
         if grad_relative_bias is not None:
             table_sums, _scratch = self._prepare_table_sums(
-                params, grad_relative_bias, batch, slots, ordered
+                params, grad_relative_bias, tile, batch, slots, ordered
             )
-        kernel = self._kernels.get(("backward", plain)) or self._bind("backward", plain)
         for first_batch, first_head in product(
             range(0, batch, batch_step), range(0, key_heads, head_step)
         ):
@@ -157,10 +159,16 @@ class Plan(contract.Plan):
             add_up(table_sums, 0, grad_relative_bias)
 
     def _prepare_table_sums(
-        self, params: BackwardParams, grad: Tensor, batch: int, slots: int, ordered: bool
+        self,
+        params: BackwardParams,
+        grad: Tensor,
+        tile: Tile,
+        batch: int,
+        slots: int,
+        ordered: bool,
     ) -> tuple[Tensor, Tensor]:
         """Where blocks add the relative bias's gradient, and their scratch memory."""
-        _, queries, keys, *_ = self._row.backward
+        _, queries, keys, *_ = tile
         sums = grad.new_zeros((batch * slots, *grad.shape)) if ordered else grad
         blocks = batch * slots * self.request.key_heads
         scratch = grad.new_empty((blocks, queries * keys + queries + keys))
@@ -174,7 +182,7 @@ class Plan(contract.Plan):
         batch size, and whether the plain kernel serves.
         """
         query, key, _, mask, bias, slopes, query_offsets, key_offsets, seed = inputs[:9]
-        batch, plain = 1, self._plain
+        batch, plain = 1, not p.has_terms
         if query_offsets is not None and key_offsets is not None:
             queries, keys = query.shape[0], key.shape[0]
             p.queries = Side(query_offsets.data_ptr(), queries)
@@ -184,11 +192,7 @@ class Plan(contract.Plan):
         else:
             (batch, _, queries, _), keys = query.shape, key.shape[2]
             p.queries.rows, p.keys.rows = queries, keys
-        if max(queries, keys) >= MAX_ROWS:
-            raise ValueError(
-                f"query has {queries} rows and key {keys}; "
-                f"the CUDA kernels take fewer than {MAX_ROWS}"
-            )
+        lengths.check_rows(queries, keys, "CUDA")
         if mask is not None and mask.shape[2] > 1 and mask.stride(2):
             p.pair_mask, plain = pairs(mask), False
         elif mask is not None:
@@ -214,26 +218,31 @@ class Plan(contract.Plan):
         if self._packed:  # the kernel takes the axes in the order of `stats`
             for each in (params.out, params.remainder, params.grad_out):
                 each.head_stride, each.row_stride = each.row_stride, each.head_stride
-        kernel = self._kernels.get(("row_terms", True)) or self._bind("row_terms", True)
+        kernel = self._row_terms
         kernel.launch(params, -(-count * variants.ROW_TERMS_LANES // kernel.variant.threads))
 
-    def _bind(self, name: Any, plain: bool) -> Kernel:
-        """A kernel is compiled when a call first needs it."""
-        dtype, row = self.request.dtype, self._row
-        if name == "row_terms":
-            variant = variants.row_terms(dtype)
-        else:
-            relative = "relative" in self.request.given
-            variant = variants.tiled(
-                name, dtype, row.head_size, row.passes()[name], plain, relative
+    @functools.cached_property
+    def _row_terms(self) -> Kernel:
+        return Kernel(variants.row_terms(self.request.dtype), self.request.device)
+
+    def _kernel(self, direction: Direction, plain: bool, short: bool) -> tuple[Kernel, Tile]:
+        """It is compiled when a call first needs it."""
+        key = direction, plain, short
+        if key not in self._kernels:
+            request, row = self.request, self._row
+            options: Any = (
+                "plain" if plain else "relative" if "relative" in request.given else "full"
             )
-        self._kernels[name, plain] = Kernel(variant, self.request.device)
-        return self._kernels[name, plain]
+            choices = row.tiles(direction, short)
+            first = variants.tiled(direction, request.dtype, row.head_size, choices, options)
+            variant = _fitted(first, request.device)
+            self._kernels[key] = Kernel(variant, request.device), variant.tile
+        return self._kernels[key]
 
 
 def deferral(kind: Kind, architecture: int) -> str | None:
     """Torch gets the calls for which it has tensor cores and these kernels only FMAs."""
-    if tiles.choose(architecture, kind.dtype, kind.head_size).forward.product == "mma":
+    if tiles.choose(architecture, kind.dtype, kind.head_size).forward[0].product == "mma":
         return None
     if not torch_cuda.has_tensor_core_kernel(kind, architecture):
         return None
@@ -244,12 +253,17 @@ def deferral(kind: Kind, architecture: int) -> str | None:
 
 def usual_variants(architecture: int) -> list[Variant]:
     """bf16 and head sizes above 128 are compiled when they are first used."""
-    found = []
+    found: list[Variant] = []
     for dtype in (torch.float32, torch.float16):
         for head_size in (32, 64, 128):
             found += variants.of_row(tiles.choose(architecture, dtype, head_size), dtype)
         found.append(variants.row_terms(dtype))
     return found
+
+
+def _fitted(variant: variants.TiledVariant, device: torch.device) -> variants.TiledVariant:
+    """The emulator has no registers to run out of."""
+    return nvrtc.without_spills(variant, architecture(device)) if device.type == "cuda" else variant
 
 
 def _slots(problem: Problem, side: Side, tile_rows: int) -> int:

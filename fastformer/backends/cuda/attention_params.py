@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.dropout import drop_threshold, keep_scale
+from fastformer.backends.lengths import MAX_ROWS
 from fastformer.backends.reference.attention import UNBOUNDED, Request
 
-MAX_ROWS = 2**29  # positions and windows are added in 32 bits
 VECTOR_BYTES = 16
 _STRIDE_UNIT = 8
 MAX_STRIDE_BYTES = _STRIDE_UNIT * 2**32

@@ -147,3 +147,11 @@ def build(variant: Variant, architecture: int) -> Binary:
         stack_bytes=total(rb"(\d+) bytes stack frame"),
         shared_bytes=total(rb"(\d+) bytes smem") + variant.shared_bytes,
     )
+
+
+@functools.cache
+def without_spills(variant: Any, architecture: int) -> Any:
+    """The variant, or the first leaner one that keeps to its registers, or else the leanest."""
+    while variant.leaner and build(variant, architecture).stack_bytes:
+        variant = variant.leaner
+    return variant

@@ -1,7 +1,7 @@
 """Attention's tile shapes, by architecture, dtype and head size.
 
 They were chosen from compiled figures. `benchmarks/sweep_tiles.py` times the candidates on a card
-and prints rows for this table.
+and prints the fastest.
 """
 
 from typing import Literal, NamedTuple
@@ -12,9 +12,11 @@ from fastformer.backends.interface import KERNEL_DTYPES
 
 HEAD_SIZES = (32, 64, 128, 256)  # a smaller head is filled up with zeros as it is loaded
 TENSOR_CORE_ARCHITECTURE = 75  # the first with mma.m16n8k8 and ldmatrix
+_SMALL_SCORES = 32 * 32
 
 Product = Literal["fma", "mma"]
 Direction = Literal["forward", "backward"]
+DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 
 
 class Tile(NamedTuple):
@@ -37,29 +39,52 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
+    """Each pass has its tiles from large to small. A call takes the first that does not spill, and
+    short sequences pass over those that are not small.
+    """
+
     oldest_architecture: int
     dtypes: tuple[torch.dtype, ...]
     head_size: int
-    forward: Tile
-    backward: Tile
+    forward: tuple[Tile, ...]
+    backward: tuple[Tile, ...]
 
-    def passes(self) -> dict[Direction, Tile]:
-        return {"forward": self.forward, "backward": self.backward}
+    def tiles(self, direction: Direction, short: bool = False) -> tuple[Tile, ...]:
+        every = self.forward if direction == "forward" else self.backward
+        small = tuple(tile for tile in every if tile.queries * tile.keys <= _SMALL_SCORES)
+        return small if short and small else every
+
+
+def _mma(*shapes: tuple[int, ...]) -> tuple[Tile, ...]:
+    return tuple(Tile("mma", *shape) for shape in shapes)
+
+
+def _fma(*shapes: tuple[int, ...]) -> tuple[Tile, ...]:
+    return tuple(Tile("fma", *shape) for shape in shapes)
 
 
 _HALF = (torch.float16,)
 
 # The first row that fits a call serves it.
+# fmt: off
 TABLE = (
-    Row(75, _HALF, 32, Tile("mma", 128, 64, 4), Tile("mma", 64, 128, 8)),
-    Row(80, _HALF, 64, Tile("mma", 128, 64, 4), Tile("mma", 64, 64, 8)),  # 128 keys would spill
-    Row(75, _HALF, 64, Tile("mma", 128, 64, 4), Tile("mma", 64, 128, 8)),
-    Row(75, _HALF, 128, Tile("mma", 64, 64, 4), Tile("mma", 64, 64, 8)),
-    Row(60, KERNEL_DTYPES, 32, Tile("fma", 64, 64, 4, 32), Tile("fma", 64, 64, 4, 32)),
-    Row(60, KERNEL_DTYPES, 64, Tile("fma", 64, 64, 4, 64), Tile("fma", 64, 64, 4, 64)),
-    Row(60, KERNEL_DTYPES, 128, Tile("fma", 64, 64, 4, 32), Tile("fma", 64, 64, 8, 64)),
-    Row(60, KERNEL_DTYPES, 256, Tile("fma", 64, 64, 4, 32), Tile("fma", 64, 64, 8, 64)),
+    Row(75, _HALF, 32,          _mma((128, 64, 4), (128, 32, 4), (32, 32, 2)),
+                                _mma((64, 128, 8), (64, 64, 8), (32, 32, 2))),
+    Row(75, _HALF, 64,          _mma((128, 64, 4), (128, 32, 4), (32, 32, 2)),
+                                _mma((64, 128, 8), (64, 64, 8), (32, 32, 2), (32, 32, 4))),
+    Row(75, _HALF, 128,         _mma((64, 64, 4), (64, 32, 4), (32, 32, 2)),
+                                _mma((64, 64, 8), (32, 64, 8), (32, 32, 4))),
+    Row(60, KERNEL_DTYPES, 32,  _fma((64, 64, 4, 32), (32, 32, 2, 32)),
+                                _fma((64, 64, 4, 32), (32, 32, 2, 32))),
+    Row(60, KERNEL_DTYPES, 64,  _fma((64, 64, 4, 64), (64, 64, 4, 32), (32, 32, 2, 32)),
+                                _fma((64, 64, 4, 64), (64, 64, 4, 32), (32, 32, 2, 32),
+                                     (32, 32, 4, 64))),
+    Row(60, KERNEL_DTYPES, 128, _fma((64, 64, 4, 32), (64, 32, 4, 32), (32, 32, 2, 32)),
+                                _fma((64, 64, 8, 64), (32, 32, 4, 64))),
+    Row(60, KERNEL_DTYPES, 256, _fma((64, 64, 4, 32)),
+                                _fma((64, 64, 8, 64))),
 )
+# fmt: on
 
 
 def choose(architecture: int, dtype: torch.dtype, head_size: int) -> Row:

@@ -27,3 +27,4 @@ class Variant:
     shared_bytes: int = 0  # all shared memory is dynamic: see `shared_memory` in block.cuh
     min_blocks: int = 1  # resident on an SM, which bounds the registers of a thread
     definitions: str = ""  # C++ put between the source and the entry point, such as a config struct
+    leaner: "Variant | None" = None  # takes its place if the user's compiler makes this one spill

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastformer.backends import reference
+from fastformer.backends import lengths, reference
 from fastformer.backends.reference import attention
 from fastformer.backends.triton import TritonBackend
 from fastformer.backends.triton.launch import INTERPRETED, Card, Launch, registers_and_spills
@@ -57,10 +57,12 @@ def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
 def attention_workload(
     dtype: torch.dtype, head_size: int, features: tuple[str, ...], length: int = 512
 ) -> Workload:
-    """Features are those of a request. "mask" is padding, "full_mask" varies by pair, and "bias" is
-    learned and shared by the batch.
+    """Features are those of a request. "mask" is padding, "full_mask" varies by pair, "bias" is
+    learned and shared by the batch, and "short" takes the small tiles.
     """
     batch, heads = 2, 4
+    if "short" in features:
+        length = min(length, lengths.SHORT)
 
     def given(feature: str, value: Any, otherwise: Any = None) -> Any:
         return value if feature in features else otherwise
@@ -116,6 +118,7 @@ def usual_workloads() -> Iterator[Workload]:
         for head_size in _HEAD_SIZES:
             for features in _ATTENTION_FEATURES:
                 yield attention_workload(dtype, head_size, features)
+                yield attention_workload(dtype, head_size, (*features, "short"))
         yield from (_row_workload(op, dtype) for op in reference.ops() if op != "attention")
 
 

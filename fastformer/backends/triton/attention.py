@@ -2,11 +2,13 @@
 
 import functools
 import math
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastformer.backends import lengths
 from fastformer.backends.recording import add_up
 from fastformer.backends.reference import attention as contract
 from fastformer.backends.torch_cuda import allows_tf32
@@ -60,10 +62,13 @@ class Plan(contract.Plan):
         self.alignments = [row_alignment(size, dtype) for size in self.sizes]
         architecture = self.card.architecture
         busy = bool(o.dropout_p or o.softcap or "relative" in given)
-        # Without, and with, a mask or a bias for each pair.
-        self.tiles = [
-            attention_tiles(architecture, dtype, max(self.sizes), b) for b in (busy, True)
-        ]
+        # By whether there is a mask or a bias for each pair, and whether sequences are short.
+        self.tiles = {
+            (pair, short): attention_tiles(
+                architecture, dtype, max(self.sizes), busy or pair, short
+            )
+            for pair, short in product((False, True), repeat=2)
+        }
         # The two alignments differ only in what depends on a query's position.
         top_left = o.top_left and (sides != [None, None] or "alibi" in given or "relative" in given)
         tf32 = dtype == torch.float32 and allows_tf32()
@@ -122,6 +127,7 @@ class _Call:
             sequences, queries, keys = query_offsets.numel() - 1, query.shape[0], key.shape[0]
         else:
             (sequences, _, queries, _), keys = query.shape, key.shape[2]
+        lengths.check_rows(queries, keys, "Triton")
         if mask is not None:
             mask_view, self.mask_varies = _score_term(mask.view(torch.uint8), keys)
             self.row_stride = mask_view.strides[2]
@@ -149,7 +155,8 @@ class _Call:
             *plan.numbers,
         )
         varies = self.mask_varies, self.bias_varies
-        self.tiles, self.facts = plan.tiles["pair" in varies], (*plan.sizes, *varies, *plan.facts)
+        self.tiles = plan.tiles["pair" in varies, lengths.are_short(inputs)]
+        self.facts = *plan.sizes, *varies, *plan.facts
 
     def views(self, alignment: int, *tensors: Tensor | None, results: bool = False) -> list[Any]:
         """Slices and transposes are read in place; a layout that defeats vector loads is copied.

@@ -1,4 +1,4 @@
-"""Attention's tile shapes, by architecture and head size."""
+"""Attention's tile shapes, by architecture, head size and length."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -45,17 +45,26 @@ _HALF_PRECISION = {
 }
 _WIDEST_HEADS =       _row((64, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 4, 2))
 _SINGLE_PRECISION = {
-    64:               _row((64, 32, 8, 2),  (64, 32, 8, 2),  (32, 64, 8, 2),  (32, 32, 4, 2)),
-    128:              _row((32, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 8, 2)),
+    64:               _row((64, 32, 8, 2),  (64, 32, 8, 2),  (16, 64, 8, 2),  (32, 32, 4, 2)),
+    128:              _row((32, 32, 8, 2),  (32, 32, 8, 2),  (16, 32, 8, 2),  (32, 32, 8, 2)),
     256:              _row((32, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2)),
 }
+# For short sequences. One warp has no other way to be split.
+_SHORT_HALF_PRECISION = {
+    64:               _row((16, 32, 1, 2),  (16, 32, 1, 2),  (16, 16, 1, 2),  (16, 16, 1, 2)),
+    128:              _row((16, 16, 1, 2),  (16, 16, 1, 2),  (16, 16, 2, 2),  (16, 16, 1, 2)),
+}
+_SHORT_OTHERWISE =    _row((16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2))
 # fmt: on
 
 
 def attention_tiles(
-    architecture: int, dtype: torch.dtype, head_size: int, busy: bool
+    architecture: int, dtype: torch.dtype, head_size: int, busy: bool, short: bool
 ) -> KernelTiles:
     size = 64 if head_size <= 64 else 128 if head_size <= 128 else 256
+    if short:
+        is_usual = dtype != torch.float32 and size < 256
+        return _SHORT_HALF_PRECISION[size] if is_usual else _SHORT_OTHERWISE
     if dtype == torch.float32:
         return _SINGLE_PRECISION[size]
     if size == 256:

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.backends import lengths
 from fastformer.backends.cuda import BACKEND, attention, tiles
-from fastformer.backends.cuda.attention_params import MAX_ROWS
+from fastformer.backends.cuda.launch import Kernel
 from fastformer.backends.cuda.tiles import Tile
 from fastformer.backends.interface import Kind
+from fastformer.backends.lengths import MAX_ROWS
 from fastformer.backends.reference.attention import Inputs, Options
 from tests.ops import calls
 from tests.targets import Target
@@ -24,7 +26,7 @@ def product(request, emulate):
     """A source of inputs, their dtype, and a function that sets the thread order."""
     architecture, dtype = PRODUCTS[request.param]
     emulate(architecture)
-    assert tiles.choose(architecture, dtype, 64).backward.product == request.param
+    assert tiles.choose(architecture, dtype, 64).backward[0].product == request.param
     with ff.use_backend("cuda"):
         yield Target("cuda"), dtype, partial(emulate, architecture)
 
@@ -54,12 +56,16 @@ def test_a_deterministic_backward_ignores_the_order_of_blocks(product, ordered_s
     assert all(gradients_in_both_orders(set_order, ff.attention, *inputs, bias=bias))
 
 
-def test_a_deterministic_packed_backward_ignores_the_order_of_blocks(product, ordered_sums):
+@pytest.mark.parametrize("longest", [None, 1], ids=["large-tiles", "small-tiles"])
+def test_a_deterministic_packed_backward_ignores_the_order_of_blocks(
+    product, ordered_sums, longest
+):
     source, dtype, set_order = product
+    attend = partial(ff.packed_attention, max_seqlen_k=longest)
     offsets = calls.offsets(source, [20, 0, 7]), calls.offsets(source, [390, 5, 70])
     inputs = calls.packed_qkv(source, 30, 470, heads=1, dtype=dtype)
-    calls.check_packed(*inputs, *offsets)
-    assert all(gradients_in_both_orders(set_order, ff.packed_attention, *inputs, *offsets))
+    calls.check_packed(*inputs, *offsets, max_seqlen_k=longest)
+    assert all(gradients_in_both_orders(set_order, attend, *inputs, *offsets))
 
 
 def test_the_order_of_blocks_shows_in_the_fast_backward(product):
@@ -124,6 +130,76 @@ def test_both_products_drop_the_same_pairs(emulate):
     assert 0.48 < masks[0].float().mean() < 0.52
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """The tile and the parameters of each launch of a tiled kernel."""
+    found, launch = [], Kernel.launch
+
+    def noting(kernel, params, *grid):
+        if hasattr(kernel.variant, "tile"):
+            found.append((kernel.variant.tile[1:3], params))
+        launch(kernel, params, *grid)
+
+    monkeypatch.setattr(Kernel, "launch", noting)
+    return found
+
+
+def test_one_plan_gives_each_length_its_tiles(product, launches):
+    source, dtype, _ = product
+    row = tiles.choose(75, dtype, 64)
+    for length in (64, 65):
+        calls.check_attention(*calls.qkv(source, 1, 1, length, dtype=dtype))
+    large = row.forward[0][1:3], row.backward[0][1:3]
+    assert [tile for tile, _ in launches] == [(32, 32), (32, 32), *large]
+
+
+def test_many_short_sequences_need_one_deterministic_copy(product, ordered_sums, launches):
+    source, dtype, _ = product
+    inputs = calls.packed_qkv(source, 80, heads=1, dtype=dtype)
+    calls.check_packed(*inputs, calls.offsets(source, [40, 40, *[0] * 254]))
+    assert launches[-1][1].splits == 1
+
+
+@pytest.mark.parametrize("short", [0, 100], ids=["then-large", "then-small"])
+def test_the_passes_may_take_different_tiles_under_dropout(product, monkeypatch, short):
+    """At head size 128, two warps of a small tile share each draw."""
+    source, dtype, _ = product
+    inputs = calls.qkv(source, 1, 1, 70, size=128, dtype=dtype)
+
+    def attend_and_switch(function):
+        def attend(*arguments, **options):
+            monkeypatch.setattr(lengths, "SHORT", 100 - short)
+            out = function(*arguments, **options)
+            monkeypatch.setattr(lengths, "SHORT", short)
+            return out
+
+        return attend
+
+    calls.check_attention(*inputs, dropout_p=0.3, through=attend_and_switch)
+
+
+LEANER = [
+    pytest.param(row, place, id=f"{row.forward[0].product}-{row.head_size}-{place}")
+    for row in tiles.TABLE
+    for place in range(1, max(len(row.forward), len(row.backward)))
+]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("row", "place"), LEANER)
+def test_every_leaner_tile_with_every_option(emulate, monkeypatch, row, place):
+    emulate(row.oldest_architecture, "reverse")
+    only = row._replace(
+        forward=row.forward[: place + 1][-1:], backward=row.backward[: place + 1][-1:]
+    )
+    monkeypatch.setattr(tiles, "TABLE", (only,))
+    source = Target("cuda")
+    inputs = calls.qkv(source, 1, 2, 135, 70, row.head_size, key_heads=1, dtype=row.dtypes[0])
+    terms = {"mask": source.mask(135, 70), "bias": source.randn(1, 2, 1, 70)}
+    with ff.use_backend("cuda"):
+        calls.check_attention(*inputs, **terms, relative_bias=source.randn(2, 41), dropout_p=0.3)
+
+
 def test_the_layouts_of_models_are_not_copied(product, monkeypatch):
     source, dtype, _ = product
     fused = source.randn(2, 9, 3, 2, 40, dtype=dtype)
@@ -176,8 +252,9 @@ def sweep():
 
 def test_the_sweep_covers_the_table(sweep):
     for row in tiles.TABLE:
-        for direction, tile in row.passes().items():
-            assert tile in sweep["candidates"](row, direction, row.oldest_architecture)
+        for direction in tiles.DIRECTIONS:
+            candidates = sweep["candidates"](row, direction, row.oldest_architecture)
+            assert set(row.tiles(direction)) <= set(candidates)
 
 
 def test_the_sweep_checks_and_times_other_tiles(product, sweep, monkeypatch, capsys):
@@ -185,7 +262,7 @@ def test_the_sweep_checks_and_times_other_tiles(product, sweep, monkeypatch, cap
     inputs = calls.qkv(source, 1, 1, 70, dtype=dtype, grad=False)
     problem = Inputs(*inputs, seed=torch.tensor([1])), Options(scale=0.125, dropout_p=0.25)
     row = tiles.choose(75, dtype, 64)
-    other = row.backward._replace(queries=32, warps=2, keys=64, panel=row.backward.panel // 2)
+    other = row.backward[2]
     too_small = Tile(other.product, 32, 32, 8, other.panel)
     fastest = sweep["fastest"]
     monkeypatch.setitem(fastest.__globals__, "candidates", lambda *_: [too_small, other])

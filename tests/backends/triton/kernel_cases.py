@@ -7,13 +7,10 @@ import triton.language as tl
 from fastformer.triton_kernels import attention_backward, attention_forward, dropout, numerics
 
 import fastformer as ff
-from fastformer.backends import first_use, plans
+from fastformer.backends import first_use, lengths, plans
 from fastformer.backends.interface import Kind
 from fastformer.backends.triton import BACKEND, launch
-from tests import accuracy
-from tests.backends.triton import quick_interpreter
 from tests.ops import calls
-from tests.ops.examples import EXAMPLES
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -21,14 +18,6 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.fixture
 def card():
     return launch.card_of(torch.device("cpu"))
-
-
-@pytest.mark.parametrize("name", ["packed", "post-norm", "gelu", "mean-loss"])
-def test_replaying_the_front_end_changes_no_bit(backend, monkeypatch, name):
-    function, inputs = EXAMPLES[name].function(0.3), EXAMPLES[name].inputs(backend)
-    replayed = accuracy.run(function, *inputs)
-    monkeypatch.setattr(quick_interpreter, "replaying", False)
-    accuracy.assert_identical(replayed, accuracy.run(function, *inputs))
 
 
 @triton.jit
@@ -87,6 +76,27 @@ BLOCKS = POSITIONS[:, None] // 128 == POSITIONS // 128
 def test_masked_tiles_are_skipped_and_full_ones_not_masked(backend, visits, options, forward, key):
     calls.check_attention(*calls.qkv(backend, 1, 1, 256, size=16, dtype=torch.float16), **options)
     assert (visits["forward"], visits["key"]) == (forward, key)
+
+
+def test_short_sequences_take_small_tiles(backend, visits):
+    """A tile is 16×32 in the forward kernel here, and 16×16 in the key kernel."""
+    inputs = calls.packed_qkv(backend, 50, heads=1, size=16, dtype=torch.float16)
+    calls.check_packed(*inputs, calls.offsets(backend, [9, 33, 8]))
+    assert (visits["forward"], visits["key"]) == ((3, 5), (4, 7))
+
+
+def test_small_tiles_drop_the_pairs_that_large_ones_do(backend, monkeypatch):
+    inputs = calls.qkv(backend, 1, 1, 40, dtype=torch.float16)
+    keep = calls.attention_keep(*inputs, dropout_p=0.3)
+    monkeypatch.setattr(lengths, "SHORT", 0)
+    assert torch.equal(calls.attention_keep(*inputs, dropout_p=0.3), keep)
+
+
+def test_too_many_keys_are_refused(backend):
+    query = torch.zeros(1, 1, 1, 16)
+    key = query.expand(1, 1, 2**32 + 1, 16)
+    with pytest.raises(ValueError, match=f"key {2**32 + 1}; the Triton"):
+        ff.attention(query, key, key)
 
 
 def test_a_full_mask_is_skipped_by_tile(backend, visits):
@@ -152,9 +162,9 @@ def test_padding_longer_than_one_scan(backend):
 
 
 def test_more_sequences_than_one_round_of_the_search(backend):
-    lengths = [70, *[0] * 126, 3, 1, 0, 66]
+    ragged = [70, *[0] * 126, 3, 1, 0, 66]
     inputs = calls.packed_qkv(backend, 140, heads=1, size=16, grad=False)
-    calls.check_packed(*inputs, calls.offsets(backend, lengths))
+    calls.check_packed(*inputs, calls.offsets(backend, ragged))
 
 
 @pytest.mark.parametrize("offsets", [[0, 30, 10, 40], [-70, 5, 40], [0, 90, 2**40], [40, 0]])

@@ -16,7 +16,7 @@ from fastformer.backends.triton.ahead_of_time import (
     describe,
 )
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("compiler")]
 FP16, BF16 = torch.float16, torch.bfloat16
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448}  # NVIDIA's limits for a block
 
@@ -41,6 +41,7 @@ def forward_kernel(workload, architecture=80):
         (90, FP16, 64, "full_mask bias dropout"),
         (90, BF16, 128, "packed dropout"),
         (80, BF16, 64, "packed relative dropout"),
+        (90, BF16, 64, "packed dropout short"),
     ],
     ids=str,
 )
@@ -56,7 +57,8 @@ def test_attention_fits_the_card_and_uses_its_tensor_cores(
         assert row["shared_bytes"] <= SHARED_BYTES[architecture], row
         assert not re.search(r"\b(atom|red)\.", ptx), "results would not repeat"
         if binary.name not in ("attention_list_tiles", "attention_add_records"):
-            assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in ptx
+            has_warp_groups = architecture == 90 and "short" not in features
+            assert ("wgmma.mma_async" if has_warp_groups else "mma.sync") in ptx
             # The last fallback against spills gives up the pipeline, but not the vectors.
             pipelined = binary.metadata.num_stages > 1
             assert re.search(r"cp\.async\.cg.*0x10" if pipelined else r"ld\.global\.v4", ptx)
@@ -84,13 +86,13 @@ def test_fp32_uses_tf32_only_when_torch_allows_it(set_precision, precision):
 @pytest.mark.parametrize(
     "features", ["mask dropout", "packed causal relative", "full_mask bias window"]
 )
-def test_a_new_length_compiles_nothing(features):
+def test_all_lengths_share_two_sets_of_kernels(features):
     def identities(length):
         workload = attention_workload(BF16, 64, tuple(features.split()), length)
         return [job.identity() for job in launches_of(workload)]
 
-    for length in (2, 16, 77, 4099):
-        assert identities(length) == identities(512)
+    assert identities(2) == identities(17) == identities(64) != identities(512)
+    assert identities(65) == identities(77) == identities(4099) == identities(512)
 
 
 def test_another_dtype_is_another_kernel():
@@ -125,7 +127,7 @@ def test_the_listing_of_the_row_kernels(monkeypatch, architecture):
     rowwise = [w for w in ahead_of_time.usual_workloads() if w.dtype == BF16 and not w.head_size]
     monkeypatch.setattr(ahead_of_time, "usual_workloads", lambda: rowwise)
     rows = compile_usual_variants(architecture)
-    assert len({(row["kernel"], row["op"]) for row in rows}) == len(rows) == 13
+    assert len({(row["kernel"], row["op"]) for row in rows}) == len(rows) == 16
     for row in rows:
         assert 16 <= row.pop("registers") <= 255
         assert row.pop("shared_bytes") <= 4096
