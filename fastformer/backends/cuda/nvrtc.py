@@ -29,6 +29,7 @@ _WINDOWS = sys.platform == "win32"
 
 class Binary(NamedTuple):
     cubin: bytes
+    ptx: bytes  # from which the cubin was assembled
     registers: int
     spill_bytes: int  # stored and loaded
     stack_bytes: int  # spills, and arrays that could not be kept in registers
@@ -55,8 +56,8 @@ class Compiler:
         # A hit in NVRTC's own cache would leave the log without the resources.
         self.options = _OPTIONS + ("--no-cache",) * ((major.value, minor.value) >= (12, 9))
 
-    def compile(self, name: str, text: str, options: tuple[str, ...]) -> tuple[bytes, bytes]:
-        """The cubin and the log."""
+    def compile(self, name: str, text: str, options: tuple[str, ...]) -> tuple[bytes, ...]:
+        """The log and the PTX, which hold no zero byte, and the cubin."""
         program = c_void_p()
         self._call(
             "nvrtcCreateProgram", byref(program), text.encode(), name.encode(), 0, None, None
@@ -66,7 +67,7 @@ class Compiler:
             status = self._library.nvrtcCompileProgram(program, len(options), arguments)
             log = self._output("ProgramLog", program).rstrip(b"\0")
             self._check(status, f"compiling {name}", log)
-            return self._output("CUBIN", program), log
+            return log, self._output("PTX", program).rstrip(b"\0"), self._output("CUBIN", program)
         finally:
             self._call("nvrtcDestroyProgram", byref(program))
 
@@ -130,18 +131,18 @@ def build(variant: Variant, architecture: int) -> Binary:
     options = (f"--gpu-architecture=sm_{architecture}", *nvrtc.options)
 
     def compile_entry() -> bytes:
-        cubin, log = nvrtc.compile(variant.name, text, options)
-        return log + b"\0" + cubin
+        return b"\0".join(nvrtc.compile(variant.name, text, options))
 
-    name = f"{variant.name}-sm_{architecture}.bin"
+    name = f"{variant.name}-sm_{architecture}.kernel"
     entry = cache.fetch(name, (nvrtc.version, *options, text), compile_entry)
-    log, _, cubin = entry.content.partition(b"\0")
+    log, ptx, cubin = entry.content.split(b"\0", 2)
 
     def total(pattern: bytes) -> int:
         return sum(map(int, re.findall(pattern, log)))
 
     return Binary(
         cubin,
+        ptx,
         registers=total(rb"Used (\d+) registers"),
         spill_bytes=total(rb"(\d+) bytes spill"),
         stack_bytes=total(rb"(\d+) bytes stack frame"),
