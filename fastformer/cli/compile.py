@@ -58,6 +58,7 @@ def _present_architecture() -> int:
 
 def _compile(architecture: int) -> list[dict[str, Any]]:
     def describe(variant: Variant) -> dict[str, Any]:
+        variant = nvrtc.without_spills(variant, architecture)
         binary = nvrtc.build(variant, architecture)
         return {
             "kernel": variant.name,
@@ -73,7 +74,8 @@ def _compile(architecture: int) -> list[dict[str, Any]]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     with ThreadPoolExecutor(min(cores or 1, 16)) as pool:
         described = pool.map(describe, variants)
-        kernels = list(tqdm(described, total=len(variants), disable=None, leave=False))
+        shown = tqdm(described, total=len(variants), disable=None, leave=False)
+        kernels = list({kernel["kernel"]: kernel for kernel in shown}.values())
     return kernels + triton.compile_usual_variants(architecture)
 
 

@@ -30,6 +30,7 @@ def few_variants(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [60, 75])
+@pytest.mark.thorough
 def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
     assert main(["compile", "--arch", f"sm_{architecture}", "--json"]) == 0
     kernels = json.loads(capsys.readouterr().out)
@@ -45,6 +46,7 @@ def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
         assert {(op, dtype, None) for op in reference.ops() if op != "attention"} <= covered
 
 
+@pytest.mark.thorough
 def test_the_unusual_row_kernels_do_not_spill_either():
     dtype = torch.bfloat16
     variants = [feed_forward.variant_of(dtype, "gelu", 1, True), cross_entropy._variant(dtype, 512)]
@@ -55,6 +57,7 @@ def test_the_unusual_row_kernels_do_not_spill_either():
 
 
 @pytest.mark.parametrize("architecture", [60, 75])
+@pytest.mark.thorough
 def test_nor_do_those_of_llamas_layer(architecture):
     half, full = torch.float16, torch.float32
     variants = [gated_feed_forward._variant(full, "gelu", run, True) for run in (1, 4)]
