@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fastformer.backends import reference, switches, torch_cuda, tracing
-from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Kind
+from fastformer.backends.interface import KERNEL_DTYPES, MAX_HEAD_SIZE, Backend, Case, Kind
 
 # The kernel back ends that `auto` tries on each type of device, best first. Each is a folder of
 # this package with a `BACKEND`.
@@ -36,7 +36,7 @@ class _Setting:
         self.lock = threading.Lock()
 
 
-_setting = _Setting()
+setting = _Setting()
 
 
 @contextmanager
@@ -49,29 +49,33 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in _NAMES:
         raise ValueError(f"unknown back end name {name!r}; choose from {', '.join(_NAMES)}")
     block = object()
-    with _setting.lock:
-        _setting.open_blocks[block] = _setting.name = name
+    with setting.lock:
+        setting.open_blocks[block] = setting.name = name
     try:
         yield
     finally:
         # Threads may leave their blocks in any order: the latest one still open decides.
-        with _setting.lock:
-            del _setting.open_blocks[block]
-            _setting.name = next(reversed(_setting.open_blocks.values()), "auto")
+        with setting.lock:
+            del setting.open_blocks[block]
+            setting.name = next(reversed(setting.open_blocks.values()), "auto")
 
 
 @contextmanager
 def kernels_first() -> Iterator[None]:
     """`auto` takes a kernel wherever one covers the call, so that a check is of the kernels."""
-    before, _setting.hands_over = _setting.hands_over, False
+    before, setting.hands_over = setting.hands_over, False
     try:
         yield
     finally:
-        _setting.hands_over = before
+        setting.hands_over = before
 
 
 def named_backend() -> str:
-    return _setting.name
+    return setting.name
+
+
+def hands_over() -> bool:
+    return setting.name == "auto" and setting.hands_over
 
 
 @functools.cache
@@ -81,27 +85,34 @@ def kernels(name: str) -> Backend:
 
 def settings(device: torch.device) -> Hashable:
     """All that a choice and its plan depend on, besides the call itself."""
-    named = _setting.name
-    if not torch._C._get_flash_sdp_enabled() and stands_aside(named):  # the first is quicker
+    named, flash = setting.name, torch._C._get_flash_sdp_enabled()
+    if not flash and stands_aside(named):
         return None
     if device.type == "cuda":
         # A choice made during a capture has had no first-use check, and must not outlive it.
         capturing = torch._C._cuda_isCurrentStreamCapturing()
-        precision = torch_cuda.allows_tf32(), torch._C._get_cublas_allow_fp16_accumulation()
-        return named, torch._C._get_deterministic_algorithms(), precision, capturing
-    return named, kernels(named if named in ("cuda", "triton") else "cpu").settings(device)
+        own: Hashable = torch._C._get_deterministic_algorithms(), torch_cuda.switches(), capturing
+    else:
+        own = kernels(named if named in ("cuda", "triton") else "cpu").settings(device)
+    return named, setting.hands_over, flash, own
 
 
-def select(kind: Kind, uncovered: str | None = None, torch_can_run: bool = False) -> Choice:
-    """`uncovered` says why no kernel at all fits the call."""
-    return Choice(*choose(_setting.name, uncovered, torch_can_run, *kind))
+def select(
+    kind: Kind, uncovered: str | None = None, torch_can_run: bool = False, defers: bool = True
+) -> Choice:
+    """`uncovered` says why no kernel at all fits the call.
+
+    A caller that knows the sizes and will ask `rivals` turns off `defers`, the rule for any size.
+    """
+    defers = defers and setting.hands_over
+    return Choice(*choose(setting.name, uncovered, torch_can_run, *kind, defers))
 
 
-def trace_kernel(caller: str, name: str) -> None:
+def trace_kernel(caller: str, name: str, reason: str | None = None) -> None:
     """Kernels trace themselves when they run, which also works in a compiled graph."""
     if tracing.open_traces:
-        reason = "named by use_backend" if _setting.name == name else "its kernels cover the call"
-        tracing.record(caller, name, reason)
+        usual = "named by use_backend" if setting.name == name else "its kernels cover the call"
+        tracing.record(caller, name, reason or tracing.given_reason.get() or usual)
 
 
 def trace_fallback(caller: str, chosen: Choice) -> None:
@@ -118,6 +129,8 @@ def choose(
     dtype: torch.dtype,
     head_size: int,
     features: tuple[str, ...],
+    case: Case | None = None,
+    defers: bool = True,
 ) -> tuple[str, str]:
     """The back end and the reason. Arguments are plain values, so that dynamo can fold the call."""
     if named == "reference":
@@ -126,7 +139,7 @@ def choose(
         uncovered = f"no kernel takes {dtype}"
     elif head_size > MAX_HEAD_SIZE:
         uncovered = f"head size {head_size} is above the kernels' limit of {MAX_HEAD_SIZE}"
-    kind = Kind(op, device, dtype, head_size, features)
+    kind = Kind(op, device, dtype, head_size, features, case)
 
     if named != "auto":
         refusal = uncovered or _refusal(named, kind)
@@ -142,7 +155,7 @@ def choose(
     for name in _PREFERENCE.get(device.type, ()):
         backend = kernels(name)
         # Asked first, because a refusal may cost a compilation and a first-use check.
-        if torch_can_run and (deferral := backend.deferral(kind)):
+        if torch_can_run and defers and (deferral := backend.deferral(kind)):
             return "sdpa", deferral
         refusal = _refusal(name, kind)
         if not refusal:

@@ -5,14 +5,13 @@ They are compiled on the user's machine, for a card and by a compiler that may n
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from fastformer.backends import choice, reference, torch_cuda, trials
+from fastformer.backends import choice, isolation, reference, torch_cuda, trials
 from fastformer.backends.interface import Backend, Kind
 
 _verdicts: dict[tuple[str, Kind, bool, bool], str | None] = {}
@@ -31,11 +30,13 @@ def refusal(
     tf32 = kind.dtype == torch.float32 and torch_cuda.allows_tf32()
     key = (name, kind, torch.are_deterministic_algorithms_enabled(), tf32)
     if key not in _verdicts:
-        if _is_capturing(kind.device):
+        if isolation.is_capturing(kind.device):
             return None
         with _checking:
             if key not in _verdicts:
-                _verdicts[key] = _on_new_thread(backend, kind, trial)
+                about = f"compiling the {kind.dtype} {kind.op} kernels that this call needs"
+                judge = partial(_judge, backend, kind, trial)
+                _verdicts[key] = isolation.run(kind.device, judge, about)
     verdict = _verdicts[key]
     if verdict:
         warn_of_fallback(name, verdict)
@@ -53,33 +54,9 @@ def warn_of_fallback(name: str, reason: str) -> None:
         warnings.warn(f"fastformer falls back from its {name} back end: {reason}", stacklevel=2)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if torch.cuda.is_current_stream_capturing():
-        return True
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def _on_new_thread(backend: Backend, kind: Kind, trial: Any) -> str | None:
-    """Grad modes, autocast, transforms, fake tensors and tracers all belong to the caller's."""
-    verdict: Future[str | None] = Future()
-
-    def run() -> None:
-        try:
-            verdict.set_result(_judge(backend, kind, trial))
-        except BaseException as error:
-            verdict.set_exception(error)
-
-    threading.Thread(target=run, name="fastformer first use").start()
-    return verdict.result()
-
-
 def _judge(backend: Backend, kind: Kind, trial: Any) -> str | None:
     try:
-        with _working_on(kind.device):
-            trial(trials.Trial(backend, kind)) if trial else run_trial(backend, kind)
+        trial(trials.Trial(backend, kind)) if trial else run_trial(backend, kind)
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernels
     except Exception as error:
@@ -103,21 +80,3 @@ def _raise_if_device_is_lost(kind: Kind) -> None:
             f"{kind.device} faulted during, or before, the first-use check of fastformer's "
             f'{kind.op} kernels; to go without them, restart under use_backend("reference")'
         ) from error
-
-
-@contextmanager
-def _working_on(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    # Never set back: that would make a context on card 0, and the thread is about to end.
-    torch.cuda.set_device(device)
-    # A trial has to read its results, also while the user hunts for synchronisations.
-    mode = torch.cuda.get_sync_debug_mode()
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)

@@ -9,10 +9,19 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastformer.backends import isolation
 from fastformer.backends.recording import add_up, into
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
+
+
+class Case(NamedTuple):
+    """Which of an attention plan's kernels a call meets. Only those are compiled and checked."""
+
+    short: bool
+    trains: bool
+    by_pair: tuple[str, ...]  # the terms, of "mask" and "bias", that differ from query to query
 
 
 class Kind(NamedTuple):
@@ -23,6 +32,19 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     head_size: int = 0  # the larger of D and Dv; 0 outside attention
     features: tuple[str, ...] = ()
+    case: Case | None = None  # None where the sizes are not known, as in a compiled graph
+
+
+class Job(NamedTuple):
+    """An eager call that both our kernels and torch can run."""
+
+    kind: Kind
+    # Attention: all the sequences' heads, and the typical lengths of queries and keys. Otherwise
+    # the rows, and the widths.
+    sizes: tuple[int, ...]
+    trains: bool
+    in_block: bool = False  # where our kernel has next to no fixed cost
+    rival: str = ""  # what else torch's time depends on
 
 
 class Bound(int):
@@ -75,6 +97,13 @@ class Backend(ABC):
         """Why `auto` should leave this attention call to torch, given that torch can express it."""
         return None
 
+    def rule(self, job: Job) -> str | None:
+        """Why torch should get this job, where nothing is timed."""
+        kind = job.kind
+        if kind.case is None or (kind.case.short and "packed" in kind.features):
+            return None
+        return self.deferral(kind)
+
     @abstractmethod
     def settings(self, device: torch.device) -> Hashable:
         """Whatever a plan depends on besides its request, and a user may change."""
@@ -101,6 +130,8 @@ class Backend(ABC):
         if out.dtype == a.dtype:
             addend = out if accumulate else bias
             into(torch.mm, a, b, out) if addend is None else into(torch.addmm, addend, a, b, out)
+        elif a.is_cuda and accumulate and _cublas_can_widen(a) and _can_add_widened(a):
+            into(functools.partial(torch.addmm, out_dtype=out.dtype), out, a, b, out)
         elif a.is_cuda and (full_range or not accumulate) and _cublas_can_widen(a):
             product = out.new_empty(out.shape) if accumulate else out
             into(functools.partial(torch.mm, out_dtype=out.dtype), a, b, product)
@@ -128,3 +159,24 @@ def _cublas_can_widen(half: Tensor) -> bool:
 @functools.cache
 def _has_bf16_products(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+_adds_widened: dict[tuple[torch.device, torch.dtype], bool] = {}
+
+
+def _can_add_widened(half: Tensor) -> bool:
+    """Whether torch adds such a product to fp32 in place. Older releases want a half addend."""
+    key = device, dtype = half.device, half.dtype
+
+    def probe() -> bool:
+        ones = torch.ones(8, 8, device=device, dtype=dtype)
+        total = torch.full_like(ones, 2**-12, dtype=torch.float32)
+        try:
+            torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
+        except (RuntimeError, TypeError):
+            return False
+        return bool((total == 8 + 2**-12).all())
+
+    if key not in _adds_widened and not isolation.is_capturing(device):
+        _adds_widened[key] = isolation.run(device, probe, "trying a product of cuBLAS")
+    return _adds_widened.get(key, False)

@@ -1,5 +1,6 @@
 """Runs the package's own trials apart from the user's work."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -10,12 +11,14 @@ import torch
 
 Result = TypeVar("Result")
 
-_NAME = "fastformer trial"
+_LONGEST_SILENCE = 2.0  # seconds
 
 
-def run(device: torch.device, work: Callable[[], Result]) -> Result:
+def run(device: torch.device, work: Callable[[], Result], about: str) -> Result:
     """On a new thread, since grad modes, autocast, transforms, fake tensors, tracers and the
     recording of a layer all belong to the caller's.
+
+    If it takes long, a line says what it is `about`.
     """
     result: Future[Result] = Future()
 
@@ -27,9 +30,13 @@ def run(device: torch.device, work: Callable[[], Result]) -> Result:
         except BaseException as error:
             result.set_exception(error)
 
-    thread = threading.Thread(target=main, name=_NAME)
+    thread = threading.Thread(target=main, name="fastformer trial")
     thread.start()
-    thread.join()
+    thread.join(_LONGEST_SILENCE)
+    if thread.is_alive() and sys.stderr:
+        print(
+            f"fastformer: {about} on {device}; the result is kept for later runs", file=sys.stderr
+        )
     return result.result()
 
 

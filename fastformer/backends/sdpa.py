@@ -1,6 +1,7 @@
 """Attention handed to torch's own fused kernels."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,35 @@ def attention(inputs: Inputs, options: Options) -> Tensor:
         scale=options.scale,
         enable_gqa=bool(inputs.query.shape[1] != inputs.key.shape[1]),
     )
+
+
+def guarded(inputs: Inputs, options: Options, repeats_heads: bool) -> Tensor:
+    """In a kernel's place, and so with its promises about masks.
+
+    Of torch's fused kernels, only flash attention on a card is sure to take grouped heads.
+    """
+    inputs = without_padded_keys(inputs)
+    out = attention(with_repeated_heads(inputs) if repeats_heads else inputs, options)
+    term = inputs.bias if inputs.mask is None else inputs.mask
+    if term is None or out.is_cpu:
+        return out
+    return out.where(_allowed(term).any(-1, keepdim=True), 0)  # cuDNN's masks are finite
+
+
+def products_and_softmax(
+    scale: float, query: Tensor, key: Tensor, value: Tensor, *_: Any
+) -> Tensor:
+    """The plain formula in the inputs' dtype, with no mask, dropout or groups."""
+    return ((query * scale) @ key.mT).softmax(-1) @ value
+
+
+def with_repeated_heads(inputs: Inputs) -> Inputs:
+    """Dense or packed, with a key head for each query head."""
+    group = inputs.query.shape[1] // max(inputs.key.shape[1], 1)
+    if group <= 1:
+        return inputs
+    key, value = (t.repeat_interleave(group, 1) for t in inputs[1:3])
+    return inputs._replace(key=key, value=value)
 
 
 def can_express_with_mask(request: Request) -> bool:
@@ -62,6 +92,10 @@ def without_padded_keys(inputs: Inputs) -> Inputs:
     key, value = inputs.key, inputs.value
     for term in (inputs.mask, inputs.bias):
         if term is not None and term.shape[1:3] == (1, 1):
-            is_seen = (term if term.dtype == torch.bool else term != -math.inf).mT
+            is_seen = _allowed(term).mT
             key, value = key.where(is_seen, 0), value.where(is_seen, 0)
     return inputs._replace(key=key, value=value)
+
+
+def _allowed(term: Tensor) -> Tensor:
+    return term if term.dtype == torch.bool else term != -math.inf

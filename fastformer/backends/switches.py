@@ -17,6 +17,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """One may give back any layout, which some of torch's backward kernels would misread."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def why_torch_alone() -> str | None:
     if is_exporting():
         return "a graph is being exported"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -13,6 +14,8 @@ class Call:
 
 
 open_traces: dict[object, list[Call]] = {}
+# For a kernel that traces itself, from the caller that knows more of why it was chosen.
+given_reason: ContextVar[str | None] = ContextVar("given_reason", default=None)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from fastformer.version import __version__
 
 Contenders = Mapping[str, Callable[[], object]]
 
-_ROUNDS = 5
+_ROUNDS = 6
 _SAMPLE_SECONDS = 2e-3  # far above what a synchronisation costs
 _MOST_CALLS = 50
+_PATIENCE = 0.25  # seconds, after which no round begins
 
 
 class Verdict(NamedTuple):
@@ -52,12 +54,12 @@ def race(
     card's generator.
 
     None leaves the choice to a rule: off a card; in deterministic mode, where results must not
-    depend on a cache; during a capture, unless the verdict is known; and short of memory.
+    depend on a cache; during a capture, unless the verdict is known; and if a contender fails.
     """
     if not can_time(device) or torch._C._get_deterministic_algorithms():
         return None
-    precision = torch_cuda.allows_tf32(), torch._C._get_cublas_allow_fp16_accumulation()
-    key = subject, device, precision
+    switches = torch_cuda.switches()
+    key = subject, device, switches
     if key in _known:
         return _known[key]
     from fastformer.backends.cuda import cache  # whose package imports this module
@@ -67,18 +69,20 @@ def race(
     def judge() -> bytes:
         if is_capturing:
             raise _Untimed
-        seconds = isolation.run(device, lambda: _measure(device, prepare))
+        seconds = isolation.run(device, lambda: _measure(device, prepare), f"timing {subject}")
         first, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
         winner = best if seconds[best] * (1 + margin) < seconds[first] else first
         return json.dumps([_setup(device), subject, winner, seconds]).encode()
 
     try:
-        entry = cache.fetch("verdict.json", (_setup(device), subject, str(precision)), judge)
+        entry = cache.fetch("verdict.json", (_setup(device), subject, str(switches)), judge)
         _known[key] = Verdict(*json.loads(entry.content)[1:])
     except _Untimed:
         return None
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
         _known[key] = None  # for good, since a checkpoint has to repeat its forward pass
+        if not isinstance(error, torch.OutOfMemoryError):
+            warnings.warn(f"fastformer could not time {subject}: {error}", stacklevel=2)
     return _known[key]
 
 
@@ -116,19 +120,19 @@ def _measure(device: torch.device, prepare: Callable[[], Contenders]) -> dict[st
     state = torch.cuda.get_rng_state(device)
     try:
         with tracing.unrecorded():
-            contenders, calls = prepare(), {}
-            for name, run in contenders.items():
-                _seconds(device, run, 1)  # compiles, and fills the allocator
-                calls[name] = min(
-                    math.ceil(_SAMPLE_SECONDS / _seconds(device, run, 1)), _MOST_CALLS
-                )
-            rounds = [
-                {name: _seconds(device, run, calls[name]) for name, run in contenders.items()}
-                for _ in range(_ROUNDS)
-            ]
+            contenders = prepare()
+            for run in contenders.values():  # compiles, and fills the allocator
+                _seconds(device, run, 1)
+            best, start = dict.fromkeys(contenders, math.inf), time.perf_counter()
+            for _ in range(_ROUNDS):
+                for name, run in contenders.items():
+                    calls = min(1 + int(_SAMPLE_SECONDS / best[name]), _MOST_CALLS)
+                    best[name] = min(best[name], _seconds(device, run, calls))
+                if time.perf_counter() - start > _PATIENCE:
+                    break
     finally:
         torch.cuda.set_rng_state(state, device)
-    return {name: min(each[name] for each in rounds) for name in contenders}
+    return best
 
 
 def _seconds(device: torch.device, run: Callable[[], object], calls: int) -> float:

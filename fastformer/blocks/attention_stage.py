@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastformer.backends.interface import Bound
 from fastformer.backends.reference import attention, rotary
 from fastformer.blocks.layout import Layout
 from fastformer.blocks.products import Product, Slot, State
@@ -33,6 +34,7 @@ class Attention:
         offsets, mask, bias = state.inputs[terms : terms + 3]
         table = None if self.cross else state.inputs[Slot.RELATIVE_BIAS]
         rest = mask, bias, None, state.inputs[Slot.TERMS[0]], offsets, state.seed(self.seed)
+        longest = Bound(state.layouts[0].length), Bound(state.layouts[self.cross].length)
 
         def prepare() -> tuple[attention.Inputs, list[Any]]:
             """Without norms it rotates in place, and so runs only once."""
@@ -42,14 +44,14 @@ class Attention:
             matrices = [*(out for out, _ in normed), *projected[len(normed) :]]
             self._rotate(state, matrices, inverse=False)
             query, key, value = self._split(state, matrices)
-            inputs = attention.Inputs(query, key, value, *rest, relative_bias=table)
+            inputs = attention.Inputs(query, key, value, *rest, *longest, table)
             return inputs, [backward for _, backward in normed]
 
         prepared, out = prepare(), x.new_empty(x.shape[0], self.second.inputs)
         heads, remainder = self._heads(state.layouts[0], out), None
         if any(state.needed) and out.itemsize < 4:
             remainder = self._heads(state.layouts[0], like(out))
-        stats = x.new_empty(*heads.shape[:-1], 2, dtype=torch.float32)
+        stats = self.plan.empty_stats(prepared[0])
         self.plan.forward(prepared[0], heads, remainder, stats)
 
         def backward(grad: Tensor, get_input: Any, grad_x: Tensor | None, add: bool) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import activations, choice, plans, sdpa
-from fastformer.backends.interface import KERNEL_DTYPES, Backend, Request
+from fastformer.backends import activations, choice, plans
+from fastformer.backends.interface import KERNEL_DTYPES, Backend, Case, Request
 from fastformer.backends.reference import (
     attention,
     feed_forward,
@@ -20,14 +20,16 @@ from fastformer.backends.reference import (
     rms_norm,
     rotary,
 )
-from fastformer.blocks import spec, stages
+from fastformer.blocks import attention_choice, spec, stages
 from fastformer.blocks.attention_stage import Attention
 from fastformer.blocks.composed import Context
 from fastformer.blocks.products import LowRank, Part, Product, Slot
 from fastformer.blocks.program import PlannedStep, Program
 from fastformer.blocks.reading import Reading, training_flag
 from fastformer.ops import arguments
-from fastformer.ops.attention import settle_options
+from fastformer.ops.attention_checks import settle_options
+from fastformer.ops.attention_routes import case_of
+from fastformer.ops.norm import autocast_widens
 
 
 class _Unfit(Exception):
@@ -51,11 +53,12 @@ def _require(condition: Any) -> None:
 class _Planner:
     def __init__(self, block: spec.Block, reading: Reading, x: Tensor, context: Context) -> None:
         self.block, self.facts, self.parameters = block, reading.by_path(block), reading.parameters
-        self.context, self.device, self.width = context, x.device, x.shape[-1]
+        self.x, self.context, self.device, self.width = x, context, x.device, x.shape[-1]
         self.half = arguments.autocast_dtype(x.device)
         self.stream_dtype, self.dtype = x.dtype, self.half or x.dtype
         self.products: list[Product] = []
-        self.calls: list[tuple[str, str]] = []
+        self.calls: list[Any] = []
+        self.attentions: list[tuple[Attention, int]] = []  # each with its place among the calls
         self.seeds = 0
         _require(self.dtype in KERNEL_DTYPES and x.dtype in (self.dtype, torch.float32))
         for parameter in self.parameters:
@@ -85,6 +88,8 @@ class _Planner:
             )
             steps.append(PlannedStep(pre, opens, body, inner, total, reads_stream))
             is_normalized = following is not None
+        for stage, place in self.attentions:
+            self.contest(stage, place)
         closes, backend = self.block.closing is not None, self.products[0].backend
         return Program(steps, self.products, self.dtype, self.seeds, closes, backend, self.calls)
 
@@ -126,11 +131,12 @@ class _Planner:
         request = attention.Request(
             self.device, self.dtype, heads, key_heads, size, size, given, options
         )
-        torch_can_run = sdpa.can_express(request, not body.cross, keys.bias)
         norms = [self.norm(path, size) for path in body.head_norms or ()]
         turning = None if body.rotary is None else self.rotary(body, size)
         caller = "packed_attention" if present["packed"] else "attention"
-        plan = self.kernels(caller, request, torch_can_run)
+        shapes = attention_choice.example(request, self.x, context, body.cross)
+        case, place = case_of(shapes, torch.is_grad_enabled()), len(self.calls)
+        plan = self.kernels(caller, request, case)
 
         backend, paths = plan.backend, list(body.inputs)
         if memory is not None:
@@ -154,7 +160,18 @@ class _Planner:
             width = memory.shape[-1] if index and memory is not None else self.width
             products.append(self.product(backend, paths[own], width, parts[own]))
         seed, second = self.seed(rate), self.product(backend, [body.output], inner)
-        return Attention(products, body.cross, norms, turning, second, plan, seed)
+        stage = Attention(products, body.cross, norms, turning, second, plan, seed)
+        self.attentions.append((stage, place))
+        return stage
+
+    def contest(self, stage: Attention, place: int) -> None:
+        """Gives attention to torch where that is faster: within the node, or else by leaving it."""
+        # A checkpoint's first pass has no gradient, and has to draw the masks of its second.
+        trains = torch.is_grad_enabled() or self.seeds > 0
+        shapes = attention_choice.example(stage.plan.request, self.x, self.context, stage.cross)
+        plan, winner = attention_choice.settle(stage.plan, shapes, trains, not stage.cross)
+        _require(plan)
+        stage.plan, self.calls[place] = plan, (self.calls[place][0], *winner)
 
     def rotary(self, body: spec.Attention, size: int) -> rotary.Plan:
         """`fused` has checked the tables' shapes."""
@@ -191,6 +208,8 @@ class _Planner:
 
     def sum(self, step: spec.Step, path: str | None, out_dtype: Any, source: Any) -> stages.Sum:
         rate = self.rate(step.dropout)
+        if step.post is not None:  # the node's stream keeps one dtype
+            _require(not autocast_widens(self.x, self.facts[step.post][1].centred))
         plan, slot = self.norm_kernels(path, self.width, rate, path is not None)
         return stages.Sum(plan, self.seed(rate), slot, step.post is not None, out_dtype, source)
 
@@ -211,8 +230,8 @@ class _Planner:
                 request = rms_norm.Request._make((*request, kind.offset))
         return self.kernels(request.kind().op if is_traced else None, request), slot
 
-    def kernels(self, caller: str | None, request: Request, torch_can_run: bool = False) -> Any:
-        chosen = choice.select(request.kind(), None, torch_can_run)
+    def kernels(self, caller: str | None, request: Request, case: Case | None = None) -> Any:
+        chosen = choice.select(request.kind()._replace(case=case))
         _require(chosen.is_kernel())
         self.calls += [(caller, chosen.backend)] if caller else []
         return plans.get(chosen.backend, request)

@@ -1,4 +1,4 @@
-"""Runs checked attention inputs on the chosen back end, with autograd."""
+"""Runs checked attention inputs on a back end's kernels, with autograd."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice, sdpa
+from fastformer.backends import choice, rivals, tracing
 from fastformer.backends.reference.attention import (
     OP,
     Inputs,
@@ -15,16 +15,13 @@ from fastformer.backends.reference.attention import (
     Request,
     empty_like_heads,
     empty_outputs,
-    formula,
-    formula_with_weights,
-    packed_formula_for_export,
 )
 from fastformer.ops import direct
 from fastformer.ops.arguments import contiguous, draw_seed
-from fastformer.ops.checking import watcher
-from fastformer.ops.exporting import is_exporting
 from fastformer.ops.operator import Operator, Outputs, mark_constant
-from fastformer.ops.subclasses import why_no_kernel
+
+# Takes the fields of `Inputs`, or the first few of them.
+Attend = Callable[..., Any]
 
 _SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, "
@@ -38,64 +35,24 @@ _FIELDS = _INPUTS + len(Options._fields)
 # Stored graphs fix the order of the arguments, so `relative_bias` comes last. The dispatcher
 # leaves it out when it is None.
 _PLAN, _RELATIVE = _FIELDS + 2, _FIELDS + 3
-_NO_SLOPE_GRADIENT = "no kernel gives a gradient for alibi_slopes"
-# Up to here the formula serves what no kernel covers, since it has every derivative.
-_MOST_FORMULA_SCORES = 2**16
+NO_SLOPE_GRADIENT = "no kernel gives a gradient for alibi_slopes"
 
 
-def prepare(
-    eager: bool,
-    caller: str,
-    dtype: torch.dtype,
-    example: Inputs,
-    options: Options,
-    return_weights: bool,
-) -> Callable[[Inputs], Any]:
-    """What runs every call whose inputs are like the example's, once they are cast to `dtype`."""
-    learned_bias = _needs_grad(example.bias)
-    request = Request.of(example, options, learned_bias)._replace(dtype=dtype)
-    uncovered = subclass = why_no_kernel(*example)
-    if return_weights:
-        uncovered = "no kernel builds the matrix for return_weights"
-    elif _needs_grad(example.alibi_slopes):
-        uncovered = _NO_SLOPE_GRADIENT
-    exporting = is_exporting()  # a graph meets other lengths, and ONNX's tracer refuses groups
-    is_square = not exporting and example.query.shape[2] == example.key.shape[2]
-    torch_can_run = sdpa.can_express(request, is_square, example.bias)
-    torch_can_run = torch_can_run and not (exporting and request.heads != request.key_heads)
-    chosen = choice.select(request.kind(), uncovered, torch_can_run)
-    is_too_large = False
-    if chosen.backend == "reference" and choice.named_backend() == "auto" and not return_weights:
-        # A subclass may not mix with a mask that we build.
-        is_too_large = (
-            not subclass and sdpa.can_express_with_mask(request) and _outgrows_formula(example)
-        )
-        if is_too_large or (subclass and torch_can_run):
-            chosen = chosen._replace(backend="sdpa")
-
-    if not chosen.is_kernel():
-        plain: Any = formula_with_weights if return_weights else formula
-        if chosen.backend == "sdpa":
-            plain = sdpa.attention if torch_can_run else sdpa.attention_with_mask
-
-        def fall_back(inputs: Inputs) -> Any:
-            choice.trace_fallback(caller, chosen)
-            if exporting and inputs.cu_seqlens_q is not None:
-                return packed_formula_for_export(inputs, options)
-            _check_all_offsets(inputs)
-            return plain(sdpa.without_padded_keys(inputs) if is_too_large else inputs, options)
-
-        return fall_back
-
+def on_kernels(eager: bool, caller: str, backend: str, request: Request, example: Inputs) -> Attend:
+    options = request.options
     differentiable = (*example[:3], example.bias, example.relative_bias)
-    forward, plan = FORWARD.bind(eager, chosen.backend, request, differentiable)
+    forward, plan = FORWARD.bind(eager, backend, request, differentiable)
     scored = example.query, example.key, example.bias, example.relative_bias
-    keep_remainder = dtype != torch.float32 and any(map(_needs_grad, scored))
+    keep_remainder = request.dtype != torch.float32 and any(map(needs_grad, scored))
     constants = (*options, keep_remainder, caller, plan)
     if eager and _is_usual(example):
-        return _direct(caller, plan, options, example.query, keep_remainder)
+        if all(needs_grad(t) and t.is_contiguous() for t in example[:3]):
+            return _direct(caller, plan, options, example.query, keep_remainder)
+        if not (options.dropout_p or tracing.open_traces or rivals.trains(*differentiable)):
+            return _direct_inference(plan, example.query)
 
-    def run(inputs: Inputs) -> Tensor:
+    def run(*fields: Any) -> Tensor:
+        inputs = Inputs(*fields)
         seed = draw_seed(options.dropout_p, request.device) if options.dropout_p else None
         hints = inputs[_SEED + 1 : _INPUTS]
         return forward(*inputs[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
@@ -106,14 +63,27 @@ def prepare(
 def _is_usual(inputs: Inputs) -> bool:
     return (
         all(t is None for t in (*inputs[_BIAS:_SEED], inputs.relative_bias))
-        and all(_needs_grad(t) and t.is_contiguous() and t.numel() for t in inputs[:3])
+        and all(t.numel() for t in inputs[:3])
+        and inputs.query.is_contiguous()
         and inputs.value.shape[-1] == inputs.query.shape[-1]
     )
 
 
+def _direct_inference(plan: Any, query: Tensor) -> Attend:
+    """As a step of decoding needs, whose kernel takes a few microseconds."""
+    rows, rest = query.shape[:-1], Inputs(query, query, query)[_BIAS:]
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *_: Any) -> Tensor:
+        out, stats = torch.empty_like(query), query.new_empty(*rows, 2, dtype=torch.float32)
+        plan.forward(tuple.__new__(Inputs, (query, key, value, mask, *rest)), out, None, stats)
+        return out
+
+    return direct.untracked(forward)
+
+
 def _direct(
     caller: str, plan: Any, options: Options, query: Tensor, keep_remainder: bool
-) -> Callable[[Inputs], Tensor]:
+) -> Attend:
     name, rate, device, rows = plan.backend.name, options.dropout_p, query.device, query.shape[:-1]
     absent, empty_like = (None, None, None, None), torch.empty_like  # between the mask and the seed
 
@@ -141,18 +111,10 @@ def _direct(
         return BACKWARD(*inputs, *options, *saved[5:], None, grad, False, False, plan)[:4]
 
     attend = direct.differentiable(forward, backward, general_backward)
-    return lambda inputs: attend(*inputs[:4])
+    return lambda query, key, value, mask=None, *_: attend(query, key, value, mask)
 
 
-def _outgrows_formula(inputs: Inputs) -> bool:
-    """An export would fix the sizes that we look at, and transforms need the formula."""
-    if choice.stands_aside("auto") or watcher() in ("transform", "tangents"):
-        return False
-    batch, heads, queries, _ = inputs.query.shape
-    return bool(batch * heads * queries * inputs.key.shape[2] > _MOST_FORMULA_SCORES)
-
-
-def _needs_grad(tensor: Tensor | None) -> bool:
+def needs_grad(tensor: Tensor | None) -> bool:
     if tensor is None or not torch.is_grad_enabled():
         return False
     # Inside vmap, a tensor does not show that an outer transform differentiates it.
@@ -161,7 +123,7 @@ def _needs_grad(tensor: Tensor | None) -> bool:
     )
 
 
-def _check_all_offsets(inputs: Inputs) -> None:
+def check_all_offsets(inputs: Inputs) -> None:
     """On the CPU alone, where reading the values costs no synchronisation."""
     if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None and inputs.query.is_cpu:
         check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, inputs.query.shape[0])
@@ -190,7 +152,7 @@ def _allocate(*args: Any) -> Outputs:
 
 def _fill(outputs: Outputs, *args: Any) -> None:
     inputs, plan = Inputs(*args[:_INPUTS], *args[_RELATIVE:]), args[_PLAN]
-    _check_all_offsets(inputs)
+    check_all_offsets(inputs)
     choice.trace_kernel(args[_PLAN - 1], plan.backend.name)
     plan.forward(inputs, *outputs)
 
@@ -204,7 +166,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
 def _backward(ctx: Any, grad_out: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
     if needed[_SLOPES]:  # vmap hid that from the choice of back end
-        raise RuntimeError(f'{_NO_SLOPE_GRADIENT}; run the call under use_backend("reference")')
+        raise RuntimeError(f'{NO_SLOPE_GRADIENT}; run the call under use_backend("reference")')
     *saved, out, remainder, stats, relative_bias = ctx.saved_tensors
     bias = saved[_BIAS]
     # Softmax ignores a shift of a whole row, so a bias that is constant along it has no gradient.

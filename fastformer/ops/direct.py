@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.ops.checking import PLAIN_TENSORS, watcher
+from fastformer.ops.checking import are_plain, watcher
 
 
 def differentiable(
@@ -23,6 +23,11 @@ def differentiable(
     `backward` gets only contiguous tensors that kernels can read, with nothing watching.
     """
     return partial(_apply, (forward, backward, general_backward))
+
+
+def untracked(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a call that needs no gradient. The tests step in here, to poison what it allocates."""
+    return forward
 
 
 class _Kernel(torch.autograd.Function):
@@ -39,25 +44,8 @@ class _Kernel(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         tensors = grad, *ctx.saved_tensors
-        is_usual = not (torch.is_grad_enabled() or watcher()) and _are_dense(tensors)
+        is_usual = not (torch.is_grad_enabled() or watcher()) and are_plain(tensors, dense=True)
         return None, *ctx.passes[1 if is_usual else 2](*tensors)
-
-
-def _are_dense(tensors: tuple[Any, ...]) -> bool:
-    """Hooks may return anything, and FSDP frees a weight's memory between the passes."""
-    try:
-        for t in tensors:
-            if t is not None and (
-                type(t) not in PLAIN_TENSORS
-                or t.is_neg()
-                or t._is_zerotensor()
-                or not t.is_contiguous()
-                or t.untyped_storage().nbytes() < t.nbytes + t.storage_offset() * t.itemsize
-            ):
-                return False
-    except RuntimeError:  # a wrapper with no storage
-        return False
-    return True
 
 
 # What `Function.apply` adds to this is for torch.func, which an eager call has ruled out.

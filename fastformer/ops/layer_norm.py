@@ -2,13 +2,14 @@
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference.layer_norm import OP, Request, formula
 from fastformer.ops.checking import checked
 from fastformer.ops.norm import Norm
 
-_check = Norm(OP, Request, formula, ("dropout_p", "eps")).check
+_check = Norm(OP, Request, formula, ("dropout_p", "eps"), torch.layer_norm).check
 
 
 @overload

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice
-from fastformer.backends.interface import KERNEL_DTYPES
+from fastformer.backends import choice, rivals
+from fastformer.backends.interface import KERNEL_DTYPES, Job
 from fastformer.ops import arguments, direct, subclasses
 from fastformer.ops.operator import Operator, Outputs
 
@@ -28,7 +28,8 @@ class Norm:
     """One norm's two operators.
 
     `options` names floats, of which dropout_p and eps are the first. They are fields of `request`,
-    and `formula` takes them after x, the residual, the weight and the bias.
+    and `formula` takes them after x, the residual, the weight and the bias. `torchs` takes the
+    sum, the shape of a row, the weight, the bias and eps.
     """
 
     def __init__(
@@ -37,7 +38,9 @@ class Norm:
         request: Callable[..., Any],
         formula: Callable[..., tuple[Tensor, Tensor]],
         options: tuple[str, ...],
+        torchs: Callable[..., Tensor],
     ) -> None:
+        self._torchs = torchs
         self._op, self._make_request, self._formula, self._options = op, request, formula, options
         floats = ", ".join(f"float {name}" for name in options)
         self._forward = Operator(
@@ -107,21 +110,30 @@ class Norm:
         )
         given = [t for t in (x, residual, weight, bias) if t is not None]
         is_usual = eager and all(t.is_contiguous() and t.dtype == x.dtype for t in given)
-        if (
-            is_usual
-            and x.numel()
-            and x.requires_grad
-            and torch.is_grad_enabled()
-            and not return_sum
-        ):
-            return self._direct(plan, options, x, residual, weight, bias)
 
         def run(*tensors: Any) -> Any:
             seed = arguments.draw_seed(dropout_p, request.device)
             results = forward(*tensors, seed, *options, return_sum, plan)
             return results[:2] if return_sum else results[0]
 
-        return run
+        if not (is_usual and x.numel()):
+            return run
+        ours: Callable[..., Any] = run
+        if rivals.trains(x) and not return_sum:
+            ours = self._direct(plan, options, x, residual, weight, bias)
+        is_cast = x.dtype != torch.float32 and arguments.autocast_dtype(x.device) is not None
+        # The sum that we return is a tensor of its own, and only we take an offset.
+        if dropout_p or is_cast or any(more) or (return_sum and residual is None):
+            return ours
+        norm, row = self._torchs, x.shape[-1:]
+
+        def torchs(x: Tensor, residual: Any, weight: Any, bias: Any) -> Any:
+            total = x if residual is None else x + residual
+            out = norm(total, row, weight, bias, eps)
+            return (out, total) if return_sum else out
+
+        job = Job(kind, (x.numel() // row[0], row[0]), rivals.trains(*given))
+        return rivals.faster(job, chosen, ours, torchs, (x, residual, weight, bias))
 
     def _direct(
         self, plan: Any, options: tuple[float, ...], x: Tensor, *others: Tensor | None

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from fastformer.backends.reference.rms_norm import OP, Request, formula
@@ -13,7 +14,11 @@ def _formula(x: Tensor, residual: Any, weight: Any, _: None, *options: float) ->
     return formula(x, residual, weight, *options)
 
 
-_check = Norm(OP, Request, _formula, ("dropout_p", "eps", "offset")).check
+def _torchs(total: Tensor, row: tuple[int], weight: Any, _: None, eps: float) -> Tensor:
+    return torch.rms_norm(total, row, weight, eps)
+
+
+_check = Norm(OP, Request, _formula, ("dropout_p", "eps", "offset"), _torchs).check
 
 
 @overload

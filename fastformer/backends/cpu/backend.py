@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from fastformer.backends import interface, recording
+from fastformer.backends.cpu import rules
 from fastformer.backends.dropout import drop_threshold, keep_scale
-from fastformer.backends.interface import Backend, Kind
+from fastformer.backends.interface import Backend, Job, Kind
 
 # With fewer rows than this, packing the weights costs more than our product gains.
 _FEWEST_PACKED_ROWS = 16
@@ -65,6 +66,12 @@ class CpuBackend(Backend):
         if kind.device.type != "cpu":
             return f"the tensors are on {kind.device}"
         return None if self._builds else self._load_error
+
+    def deferral(self, kind: Kind) -> str | None:
+        return rules.for_tiles(kind, self._name)
+
+    def rule(self, job: Job) -> str | None:
+        return rules.for_job(job, self._name)
 
     def settings(self, device: torch.device) -> Hashable:
         return self._name, self.rounds_weights

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastformer.backends import interface
+from fastformer.backends.interface import Case
 from fastformer.backends.reference._arithmetic import dropout, widen
 from fastformer.backends.trials import Trial, exact
 
@@ -94,6 +95,9 @@ class Request(NamedTuple):
 
 class Plan(interface.Plan):
     request: Request
+
+    def empty_stats(self, inputs: Inputs) -> Tensor:
+        return inputs.query.new_empty(*inputs.query.shape[:-1], 2, dtype=torch.float32)
 
     def forward(self, inputs: Inputs, out: Tensor, remainder: Tensor | None, stats: Tensor) -> None:
         """Results have a last stride of 1.
@@ -247,42 +251,52 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-_QUERIES, _KEYS = 135, 150  # several tiles, the last of them partial
+# The lengths of a trial's queries, which fill no tile. Each sequence has a few more keys.
+_LENGTHS = {False: (135,) * 2, True: (37,) * 4}
+_PACKED_LENGTHS = {False: (95, 0, 175), True: (5, 0, 70, 17, 33, 1, 40, 9)}
+_MORE_KEYS, _ROWS_OUTSIDE = 15, 7
 
 
 def trial(t: Trial) -> None:
-    inputs, options = _example(t)
-    plan = t.backend.plan(Request.of(inputs, options, "bias_grad" in t.kind.features))
-    _compare(t, plan, inputs)
-    if inputs.mask is not None:  # one that differs from query to query takes another kernel
-        holes = t.noise(_QUERIES, _KEYS) > -0.5
-        _compare(t, plan, inputs._replace(mask=inputs.mask & holes))
+    terms = tuple(term for term in ("mask", "bias") if term in t.kind.features)
+    every_case = (Case(s, True, p) for s in (False, True) for p in dict.fromkeys(((), terms)))
+    for case in [t.kind.case] if t.kind.case else every_case:
+        inputs, options = _example(t, case)
+        plan = t.backend.plan(Request.of(inputs, options, "bias_grad" in t.kind.features))
+        _compare(t, plan, inputs, case.trains)
 
 
-def _example(t: Trial) -> tuple[Inputs, Options]:
+def _example(t: Trial, case: Case) -> tuple[Inputs, Options]:
     features, size = t.kind.features, max(1, t.kind.head_size)
     heads, key_heads = 2, 1 if "grouped" in features else 2
+    lengths = torch.tensor((_PACKED_LENGTHS if "packed" in features else _LENGTHS)[case.short])
+    key_lengths = lengths + _MORE_KEYS * (lengths > 0)
+    batch, queries, keys = len(lengths), int(lengths.max()), int(key_lengths.max())
 
-    def rows(length: int, heads: int) -> Tensor:
-        tokens = t.noise(2, length, heads, size)
-        return tokens.flatten(0, 1) if "packed" in features else tokens.transpose(1, 2)
+    def rows(lengths: Tensor, heads: int) -> Tensor:
+        if "packed" in features:
+            return t.noise(int(lengths.sum()) + _ROWS_OUTSIDE, heads, size)
+        return t.noise(batch, int(lengths[0]), heads, size).transpose(1, 2)
 
-    query, key, value = rows(_QUERIES, heads), rows(_KEYS, key_heads), rows(_KEYS, key_heads)
+    tensors = rows(lengths, heads), rows(key_lengths, key_heads), rows(key_lengths, key_heads)
     given: dict[str, Any] = {"seed": t.seed}
     if "packed" in features:
-        for side, length in (("q", _QUERIES), ("k", _KEYS)):
-            offsets = torch.tensor([0, length - 40, 2 * length], dtype=torch.int32)
-            given |= {f"cu_seqlens_{side}": t.place(offsets), f"max_seqlen_{side}": length + 40}
+        for side, each, longest in (("q", lengths, queries), ("k", key_lengths, keys)):
+            offsets = F.pad(each.cumsum(0), (1, 0)).int()
+            given |= {f"cu_seqlens_{side}": t.place(offsets), f"max_seqlen_{side}": longest}
     if "mask" in features:
-        given["mask"] = t.place(torch.arange(_KEYS) < torch.tensor([_KEYS, 75]).view(2, 1, 1, 1))
+        real = torch.tensor([keys, keys // 2] * (batch // 2)).view(-1, 1, 1, 1)
+        given["mask"] = t.place(torch.arange(keys) < real)
+        if "mask" in case.by_pair:
+            given["mask"] = given["mask"] & (t.noise(queries, keys) > -0.5)
     if "bias" in features:
-        given["bias"] = t.noise(1, heads, _QUERIES, _KEYS)
+        given["bias"] = t.noise(1, heads, queries if "bias" in case.by_pair else 1, keys)
     if "alibi" in features:
         given["alibi_slopes"] = t.place(torch.tensor([0.05, 0.01], dtype=torch.float32))
     if "relative" in features:  # some tiles lie wholly beyond its radius
         given["relative_bias"] = t.noise(heads, 2 * 20 + 1).float()
-    return Inputs(query, key, value, **given), Options(
-        window_left=70 if "window" in features else UNBOUNDED,
+    return Inputs(*tensors, **given), Options(
+        window_left=queries // 2 if "window" in features else UNBOUNDED,
         window_right=0 if "causal" in features else 9 if "window" in features else UNBOUNDED,
         scale=size**-0.5,
         softcap=5.0 if "softcap" in features else 0.0,
@@ -290,19 +304,9 @@ def _example(t: Trial) -> tuple[Inputs, Options]:
     )
 
 
-def _compare(t: Trial, plan: Plan, inputs: Inputs) -> None:
-    out, remainder, stats = _run(plan, inputs)
-    grad_out = t.noise(*out.shape)
-    dq, dk, dv = (empty_like_heads(x, x.shape[-1]).fill_(math.nan) for x in inputs[:3])
-    grad_bias = None
-    if inputs.bias is not None and "bias_grad" in t.kind.features:
-        grad_bias = torch.zeros_like(inputs.bias, dtype=torch.float32)
-    table = inputs.relative_bias
-    grad_table = None if table is None else torch.zeros_like(table)
-    plan.backward(inputs, out, remainder, stats, grad_out, dq, dk, dv, grad_bias, grad_table)
-
+def _compare(t: Trial, plan: Plan, inputs: Inputs, trains: bool) -> None:
     query, key, value = map(exact, inputs[:3])
-    bias, table = (None if x is None else exact(x) for x in (inputs.bias, table))
+    bias, table = (None if x is None else exact(x) for x in (inputs.bias, inputs.relative_bias))
     fields: list[Any] = [field.cpu() if isinstance(field, Tensor) else field for field in inputs]
     # Attention over one-hot values gives the weights, dense or packed.
     packed = inputs.cu_seqlens_q is not None
@@ -314,26 +318,41 @@ def _compare(t: Trial, plan: Plan, inputs: Inputs) -> None:
     )
     weights = formula(wide, plan.request.options._replace(dropout_p=0.0))
     if t.dropout_p:
-        weights = weights * t.dropout_factors(_own_weights(plan, inputs, one_hot), weights > 1e-4)
+        revealed = _own_weights(plan, inputs, one_hot, trains)
+        weights = weights * t.dropout_factors(revealed, weights > 1e-4)
     shared = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
     expected = torch.einsum("qhk,khd->qhd" if packed else "bhqk,bhkd->bhqd", weights, shared)
+    out, remainder, stats = _run(plan, inputs, trains)
     t.compare("the output", out, expected)
+    if not trains:
+        return
+
+    grad_out = t.noise(*out.shape)
+    dq, dk, dv = (empty_like_heads(x, x.shape[-1]).fill_(math.nan) for x in inputs[:3])
+    grad_bias, grad_table = (
+        torch.zeros_like(term, dtype=torch.float32)
+        if term is not None and feature in t.kind.features
+        else None
+        for term, feature in ((inputs.bias, "bias_grad"), (inputs.relative_bias, "relative"))
+    )
+    plan.backward(inputs, out, remainder, stats, grad_out, dq, dk, dv, grad_bias, grad_table)
     grads = {"q": dq, "k": dk, "v": dv, "bias": grad_bias, "relative_bias": grad_table}
     t.compare_gradients(expected, grad_out, (query, key, value, bias, table), **grads)
 
 
-def _run(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor]:
-    query = inputs.query
-    out, remainder, stats = empty_outputs(query, inputs.value, query.dtype != torch.float32)
+def _run(plan: Plan, inputs: Inputs, trains: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    keep_remainder = trains and inputs.query.dtype != torch.float32
+    out, remainder, _ = empty_outputs(inputs.query, inputs.value, keep_remainder)
+    stats = plan.empty_stats(inputs)
     plan.forward(inputs, out.fill_(math.nan), remainder, stats)
     return out, remainder, stats
 
 
-def _own_weights(plan: Plan, inputs: Inputs, one_hot: Tensor) -> Tensor:
+def _own_weights(plan: Plan, inputs: Inputs, one_hot: Tensor, trains: bool) -> Tensor:
     """The kernel's, after dropout, for as many keys at a time as a value has elements."""
     pieces = []
     for piece in one_hot.split(inputs.value.shape[-1], -1):
         value = torch.zeros_like(inputs.value)
         value[..., : piece.shape[-1]] = piece.to(value)
-        pieces.append(_run(plan, inputs._replace(value=value))[0][..., : piece.shape[-1]])
+        pieces.append(_run(plan, inputs._replace(value=value), trains)[0][..., : piece.shape[-1]])
     return torch.cat(pieces, -1)

@@ -1,9 +1,11 @@
 """The first-use check. The emulated kernels stand in for a card's, and are given faults."""
 
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +13,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fastformer as ff
-from fastformer.backends import choice, first_use
-from fastformer.backends.cuda import BACKEND, backend
+from fastformer.backends import choice, first_use, isolation, lengths, trials
+from fastformer.backends.cuda import BACKEND, attention, backend
 from fastformer.backends.cuda.backend import CudaBackend
-from fastformer.backends.interface import Kind
+from fastformer.backends.interface import Case, Kind
 from tests.backends.cuda.probes import CPU
 
 LAYER_NORM = Kind("add_layer_norm", CPU, torch.float32, 0, ("dropout",))
@@ -24,7 +26,14 @@ RMS_NORM = LAYER_NORM._replace(op="add_rms_norm")
 GATED = Kind("gated_feed_forward", CPU, torch.float32, 0, ("silu", "dropout"))
 ROTARY = Kind("rotary", CPU, torch.float32)
 LOSS = Kind("linear_cross_entropy", CPU, torch.float32)
-ATTENTION = Kind("attention", CPU, torch.float32, 32, ("dropout", "bias", "bias_grad"))
+ATTENTION = Kind(
+    "attention",
+    CPU,
+    torch.float32,
+    32,
+    ("dropout", "bias", "bias_grad"),
+    Case(False, True, ("bias",)),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +52,9 @@ class Watched(CudaBackend):
         plan = super().plan(request)
         if request.kind().op != self.op:
             return plan
-        passes = {name: getattr(plan, name, None) for name in ("forward", "backward")}
+        passes = {
+            name: getattr(plan, name, None) for name in ("forward", "backward", "empty_stats")
+        }
 
         def watched(*arguments):
             self.calls += 1
@@ -138,8 +149,9 @@ def test_a_device_fault_raises_since_no_fallback_could_run(monkeypatch):
     def fault(*_):
         raise RuntimeError("an illegal memory access was encountered")
 
-    monkeypatch.setattr(first_use, "_is_capturing", lambda device: False)
-    monkeypatch.setattr(first_use, "_working_on", fault)
+    monkeypatch.setattr(isolation, "is_capturing", lambda device: False)
+    monkeypatch.setattr(isolation, "_working_on", lambda device: nullcontext())
+    monkeypatch.setattr(first_use, "run_trial", fault)
     monkeypatch.setattr(torch.cuda, "synchronize", fault)
     with pytest.raises(RuntimeError, match=r"cuda:0 faulted.*add_layer_norm"):
         Watched().refusal(LAYER_NORM._replace(device=torch.device("cuda", 0)))
@@ -173,10 +185,39 @@ def test_threads_share_one_trial_that_leaves_the_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(("length", "rows"), [(20, 1), (20, 20), (70, 1)])
+def test_a_trial_meets_only_the_kernels_that_the_call_does(monkeypatch, trains, length, rows):
+    met = []
+
+    def note(plan, method, inputs, out, remainder, *_):
+        met.append((method, lengths.are_short(inputs), inputs.mask.shape[2] > 1, remainder is None))
+
+    for method in ("forward", "backward"):
+        monkeypatch.setattr(attention.Plan, method, partialmethod(note, method))
+    monkeypatch.setattr(trials.Trial, "compare", lambda *arguments: None)
+    monkeypatch.setattr(CudaBackend, "refusal", Watched.refusal)
+    x = torch.ones(1, 1, length, 8, dtype=torch.half, requires_grad=trains)
+    with ff.use_backend("cuda"):
+        out = ff.attention(x, x, x, mask=torch.ones(rows, length, dtype=torch.bool))
+    if trains:
+        out.backward(out)
+    assert met[: len(met) // 2] == met[len(met) // 2 :] != []
+
+
+def test_a_slow_trial_says_what_it_is_doing(monkeypatch, capsys):
+    monkeypatch.setattr(first_use, "run_trial", lambda *arguments: time.sleep(0.1))
+    first_use.refusal("cuda", BACKEND, LOSS)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(isolation, "_LONGEST_SILENCE", 0.0)
+    first_use.refusal("cuda", BACKEND, ROTARY)
+    assert "compiling the torch.float32 rotary kernels" in capsys.readouterr().err
+
+
 def test_a_capture_postpones_the_trial(monkeypatch):
     kernels = Watched()
     with monkeypatch.context() as patch:
-        patch.setattr(first_use, "_is_capturing", lambda device: True)
+        patch.setattr(isolation, "is_capturing", lambda device: True)
         assert (kernels.refusal(LAYER_NORM), kernels.calls) == (None, 0)
     assert (kernels.refusal(LAYER_NORM), kernels.calls) == (None, 1)
 
