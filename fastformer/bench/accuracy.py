@@ -45,10 +45,10 @@ def apply_rule(
     return comparisons
 
 
-def compare_drop_rate(kept: int, eligible: int, dropout_p: float) -> Comparison:
-    """Within five standard deviations, plus the rounding of p to 16 bits."""
+def compare_drop_rate(kept: int, eligible: int, dropout_p: float, bits: int = 16) -> Comparison:
+    """Within five standard deviations, plus the rounding of p to so many bits."""
     deviation = (dropout_p * (1 - dropout_p) / eligible) ** 0.5
-    return Comparison("drop rate", abs(1 - kept / eligible - dropout_p), 5 * deviation + 2**-16)
+    return Comparison("drop rate", abs(1 - kept / eligible - dropout_p), 5 * deviation + 2**-bits)
 
 
 def _largest(tensor: Tensor) -> float:

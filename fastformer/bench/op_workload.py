@@ -2,15 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from fastformer.backends import tracing
 from fastformer.backends.samples import Function, Operands
-from fastformer.bench import accuracy
+from fastformer.bench import accuracy, machine
 from fastformer.bench.steps import COMPILED
 from fastformer.bench.workload import OURS, Contender, Verdict, Workload
 
@@ -50,8 +54,12 @@ class OpWorkload(Workload):
         comparisons, kept = [], None
         if self.dropout_p:
             assert operands.find_kept is not None
-            kept, eligible = operands.find_kept(_seed)
-            comparisons = [accuracy.compare_drop_rate(int(kept.sum()), eligible, self.dropout_p)]
+            with tracing.trace() as calls:
+                kept, eligible = operands.find_kept(_seed)
+            # The threshold of torch's flash attention has 8 bits.
+            bits = 8 if any(call.backend == "sdpa" for call in calls) else 16
+            rate = accuracy.compare_drop_rate(int(kept.sum()), eligible, self.dropout_p, bits)
+            comparisons = [rate]
 
         def our_dropout(x: Tensor) -> Tensor:
             return x if kept is None else x * kept / (1 - self.dropout_p)
@@ -59,10 +67,21 @@ class OpWorkload(Workload):
         _seed()
         ours = _results(operands.ours, operands, self.dtype)
         formula = partial(_results, partial(operands.formula, dropout=our_dropout), operands)
-        return Verdict(accuracy.apply_rule(ours, formula, self.dtype) + comparisons, workload.size)
+        with nullcontext() if machine.has_bf16(device) else _Bf16ProductsInFp32():
+            comparisons[:0] = accuracy.apply_rule(ours, formula, self.dtype)
+        return Verdict(comparisons, workload.size)
 
     def normal(self, device: torch.device, *shape: int, deviation: float = 1) -> Tensor:
         return torch.randn(shape, device=device).mul_(deviation).to(self.dtype)
+
+
+class _Bf16ProductsInFp32(TorchFunctionMode):
+    """Rounds as the hardware would. Before Ampere, cuBLAS has no batched product for bf16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.matmul, Tensor.__matmul__) and args[0].dtype == torch.bfloat16:
+            return func(args[0].float(), args[1].float()).bfloat16()
+        return func(*args, **(kwargs or {}))
 
 
 def _seed() -> None:

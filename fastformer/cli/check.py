@@ -2,6 +2,7 @@
 
 import argparse
 
+from fastformer.backends import choice
 from fastformer.bench import catalog, machine, report, runner, tables
 from fastformer.bench.workload import DTYPES
 from fastformer.cli import options
@@ -20,7 +21,8 @@ def run(args: argparse.Namespace) -> int:
         options.show_plan(args, plan)
         return 0
 
-    results = options.run_plan(plan, args.backend, device, lambda w: runner.check(w, device))
+    with choice.kernels_first():
+        results = options.run_plan(plan, args.backend, device, lambda w: runner.check(w, device))
     facts = machine.describe(device)
     options.show(args, report.as_data(facts, results), tables.check_text(facts, results))
     return options.exit_status(results)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fastformer.backends import precision
 from fastformer.bench import machine
 from fastformer.bench.workload import DTYPES
 from fastformer.cli import options
@@ -66,7 +67,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     group.add_argument("--threads", type=positive_int, help="CPU threads (default: torch's)")
     group.add_argument(
-        "--dtype", choices=DTYPES, help="half types mean mixed precision (default: by the device)"
+        "--dtype", choices=DTYPES, help="half types mean mixed precision (default: the fastest)"
     )
 
 
@@ -113,11 +114,9 @@ def device_and_dtype(args: argparse.Namespace) -> tuple[torch.device, torch.dtyp
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
-    if machine.has_bf16(device):
-        return torch.bfloat16
-    # Of the cards before Volta, only the P100 has fast fp16.
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return torch.float16 if capability == (6, 0) or capability >= (7, 0) else torch.float32
+    if device.type == "cuda":
+        return precision.fastest(device)[0]
+    return torch.bfloat16 if machine.has_bf16(device) else torch.float32
 
 
 def settings_from(args: argparse.Namespace, defaults: Settings) -> Settings:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,6 +57,8 @@ class Run(ExitStack):
         if self.processes > 1:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
             self.callback(dist.destroy_process_group)
+            # Each has timed its own card, and a loss scale has to be in all gradients or in none.
+            self.settings = replace(self.settings, dtype=self.once(lambda: self.settings.dtype))
         torch.manual_seed(self.settings.seed)
         return self
 
