@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import activations, choice
+from fastformer.backends import activations, choice, rivals
+from fastformer.backends.interface import Job
 from fastformer.backends.reference.feed_forward import OP, Plan, Request, formula
 from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_rows, autocast
 from fastformer.ops.checking import checked
 from fastformer.ops.linear import needs_no_cast
 from fastformer.ops.operator import Operator, Outputs
+
+# Elements. torch keeps more wide tensors than we do, so it gets only calls where they are small.
+MOST_HIDDEN_FOR_TORCH = 2**22
 
 
 def feed_forward(
@@ -77,7 +81,12 @@ def _check(
         seed = arguments.draw_seed(dropout_p, request.device)
         return forward(x, w1, b1, w2, b2, seed, activation, dropout_p, trains, plan)[0]
 
-    return run
+    sizes = x.numel() // (x.shape[-1] or 1), *w1.shape[::-1]
+    if not eager or dropout_p or half or not 0 < sizes[0] * sizes[2] <= MOST_HIDDEN_FOR_TORCH:
+        return run
+    tensors = x, w1, b1, w2, b2
+    job = Job(request.kind(), sizes, rivals.trains(*tensors))
+    return rivals.faster(job, chosen, run, lambda *t: formula(*t, activation, 0.0), tensors)
 
 
 def check_weight(name: str, weight: Tensor, inputs: int) -> None:

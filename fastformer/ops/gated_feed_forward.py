@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice
+from fastformer.backends import choice, rivals
+from fastformer.backends.interface import Job
 from fastformer.backends.reference.gated_feed_forward import OP, Plan, Request, formula
 from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_rows, autocast
 from fastformer.ops.checking import checked
-from fastformer.ops.feed_forward import check_activation, check_weight
+from fastformer.ops.feed_forward import MOST_HIDDEN_FOR_TORCH, check_activation, check_weight
 from fastformer.ops.linear import needs_no_cast
 from fastformer.ops.operator import Operator, Outputs
 
@@ -73,7 +74,12 @@ def _check(
         seed = arguments.draw_seed(dropout_p, request.device)
         return forward(autocast(x, half), *cast, seed, activation, dropout_p, plan)[0]
 
-    return run
+    sizes = x.numel() // (x.shape[-1] or 1), *w_gate.shape[::-1]
+    if not eager or dropout_p or half or not 0 < sizes[0] * sizes[2] <= MOST_HIDDEN_FOR_TORCH:
+        return run
+    tensors = x, w_gate, w_up, w_down
+    job = Job(request.kind(), sizes, rivals.trains(*tensors))
+    return rivals.faster(job, chosen, run, lambda *t: formula(*t, activation, 0.0), tensors)
 
 
 def _request(x: Tensor, w_gate: Tensor, activation: str, dropout_p: float) -> Request:
