@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fastformer as ff
+from tests.step.models import batch, bert
 
 
 def train(model, optimizer, steps=3, max_norm=None, scheduler=None):
@@ -94,3 +96,41 @@ def test_wrong_arguments_and_state_are_named():
     optimizer.state[model[0]]["exp_avg"] = torch.zeros(2)
     with pytest.raises(ValueError, match=r"moments of shape \[2\]"):
         optimizer.step()
+
+
+def test_under_the_trainer(tmp_path):
+    from tests.huggingface.models import build, transformers
+
+    def trained(library, by_the_trainer, **options):
+        model = build("gpt2", "ForCausalLM")
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=3, max_grad_norm=by_the_trainer, use_cpu=True, report_to=[]
+        )
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (16, 5))]
+        optimizer = library.optim.AdamW(model.parameters(), eps=1e-4, **options)
+        transformers.Trainer(model, arguments, None, rows, optimizers=(optimizer, None)).train()
+        return model
+
+    assert_same(trained(ff, 0, max_grad_norm=0.1), trained(torch, 0.1))
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+def test_a_step_under_a_distributed_wrapper(tmp_path, wrap):
+    """One rank is enough for the wrappers' hooks and tensors. The commands' tests have two."""
+    from torch.distributed.fsdp import fully_shard
+
+    def trained(wrap):
+        model = wrap(bert())
+        optimizer = ff.optim.AdamW(model.parameters(), eps=1e-3, max_grad_norm=0.1)
+        step = ff.TrainingStep(model, optimizer, torch.bfloat16)
+        for _ in range(2):
+            step.accumulate(**batch((5, 2)))
+            step(**batch((3, 4)))
+        return [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = trained(fully_shard if wrap == "fsdp" else nn.parallel.DistributedDataParallel)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(wrapped, trained(lambda model: model), rtol=0, atol=2e-5)
