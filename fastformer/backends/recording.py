@@ -6,7 +6,7 @@ a buffer cannot record raises, so nothing that a plan does can go missing from t
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class Record:
         self.device = device
         self.allocations: list[Tensor] = []  # on the meta device
         self.steps: list[Launch | Call] = []
+        # Jobs whose results nothing in the pass reads, by kind, with a function that runs many.
+        self.postponed: dict[Hashable, tuple[Callable[[list[Any]], None], list[Any]]] = {}
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Any:
         self.allocations.append(torch.empty(shape, dtype=dtype, device="meta"))
@@ -51,6 +53,11 @@ class Record:
     def call(self, function: Callable[..., object], *arguments: Any, has_out: bool = False) -> None:
         uses = [each.allocation for each in arguments if type(each) is Buffer]
         self.steps.append(Call(function, arguments, uses, has_out))
+
+    def catch_up(self) -> None:
+        for run, jobs in self.postponed.values():
+            run(jobs)
+        self.postponed.clear()
 
 
 class _Current(threading.local):

@@ -19,6 +19,7 @@ from fastformer.bench.translation import TransformerStep
 from fastformer.bench.users_model import UsersModelStep
 from fastformer.bench.workload import OURS, Contender, Outcome, Verdict, Workload
 from fastformer.models import TransformerConfig
+from fastformer.step import batches
 
 BERTS = ("accelerate", "bert")  # Hugging Face's under `ff.accelerate`, and that of `ff.models`
 MODELS = (*BERTS, "llama", "transformer")
@@ -136,7 +137,7 @@ class HostWholeStep(HostStep):
         return f"{super().size}+optim"
 
     def contender(self, name: str, device: torch.device) -> Contender:
-        step = replace(self._step, batch=16, length=16)  # rounded up, it still leaves some padding
+        step = self._whole
         model, inputs = self._model(step, name, device), step.inputs(name)[0]
         train = whole_step.trainer(name, model, self.dtype)
 
@@ -151,8 +152,13 @@ class HostWholeStep(HostStep):
 
     def counts(self, contender: Contender, device: torch.device) -> dict[str, int]:
         calls = super().counts(contender, device)["python_calls"]
-        with stand_ins.replaying_as_python():
+        batch = batches.Batch.of(self._whole.inputs(OURS)[0], None)
+        with stand_ins.replaying_as_python(batch):
             return super().counts(contender, device) | {"python_calls": calls}
+
+    @property
+    def _whole(self) -> Any:
+        return replace(self._step, batch=16, length=16)  # rounded up, it still has padding
 
 
 class _TwoRows(UsersModelStep):

@@ -10,9 +10,9 @@ import importlib
 import inspect
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -24,8 +24,10 @@ from torch import Tensor
 
 import fastformer as ff
 from fastformer.backends import choice
+from fastformer.backends.interface import Backend
 from fastformer.bench.workload import Outcome
 from fastformer.step import card, proof
+from fastformer.step.batches import Batch
 
 PATHS = ("cuda", "triton")
 _forever = ExitStack()
@@ -62,8 +64,7 @@ def _install(backend: str, threads: int) -> None:
     if backend in PATHS:
         torch.set_flush_denormal(True)  # results that were never filled are full of them
         _make_torch_act_as_on_a_card()
-        _replace(card, card_for=lambda device: _IdleCard())
-        _replace(proof, compare=lambda *_: None, check_finite=lambda result: None)
+        _idle_graphs()
     {"cuda": _idle_cuda, "triton": _idle_triton, "cpu": _counted_cpu}[backend]()
     _forever.enter_context(ff.use_backend(backend))
 
@@ -92,6 +93,16 @@ def _make_torch_act_as_on_a_card() -> None:
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, *_: bool) -> Tensor:
         return torch.native_dropout(input, p, True)[0] if training and p else input
 
+    def matmul(
+        backend: Backend, a: Tensor, b: Tensor, out: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        """cuBLAS writes, or adds to, an fp32 result of half operands in one launch."""
+        if out.dtype == a.dtype:
+            return any_matmul(backend, a, b, out, *args, **kwargs)
+        return any_matmul(backend, a, b, out.view(a.dtype)[:, : out.shape[1]])
+
+    any_matmul = Backend.matmul
+    _replace(Backend, matmul=matmul)
     _replace(F, scaled_dot_product_attention=attention, dropout=dropout)
     _replace(Tensor, is_cpu=Tensor.is_cuda)  # always False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
@@ -110,9 +121,19 @@ class _IdleCard:
         return tensor
 
 
-def replaying_as_python() -> AbstractContextManager[Any]:
-    """So that a replay's launches can be counted."""
-    return mock.patch.object(_IdleCard, "runs_python", True)
+def _idle_graphs() -> None:
+    _replace(card, card_for=lambda device: _IdleCard())
+    _replace(proof, compare=lambda *_: None, check_finite=lambda result: None)
+
+
+@contextmanager
+def replaying_as_python(batch: Batch | None) -> Iterator[None]:
+    """So that a replay's launches can be counted, and not the host's look at the next `batch`."""
+    with (
+        mock.patch.object(_IdleCard, "runs_python", True),
+        mock.patch.object(Batch, "of", return_value=batch),
+    ):
+        yield
 
 
 def _counted_cpu() -> None:

@@ -1,16 +1,16 @@
 """A layer as one autograd node, which replays launches recorded for inputs of the same sizes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastformer.backends import choice, plans, replay, tracing
-from fastformer.blocks import attention_choice, frozen, planning, reading
+from fastformer.blocks import attention_choice, frozen, planning, reading, relay
 from fastformer.blocks.composed import Context
 from fastformer.blocks.layout import Layout
-from fastformer.blocks.products import Joined, Slot
-from fastformer.blocks.program import Program
+from fastformer.blocks.products import Slot
+from fastformer.blocks.program import Extras
 from fastformer.blocks.spec import Block
 from fastformer.ops import weight_copies
 from fastformer.ops.arguments import autocast_dtype
@@ -18,13 +18,6 @@ from fastformer.ops.attention_operator import check_offsets
 from fastformer.ops.checking import PLAIN_TENSORS, are_plain, describe, watcher
 from fastformer.ops.linear import needs_no_cast
 from fastformer.ops.operator import for_each_gradient, has_batched_gradients, no_derivative
-
-
-class _Recorded(NamedTuple):
-    program: Program
-    passes: list[replay.Pass]
-    copied: list[Joined]
-
 
 # Both hold False for a layer that takes the composed ops.
 _programs: plans.Cache[Any] = plans.Cache()
@@ -65,7 +58,10 @@ def try_run(
     if half is not None and trains and not copies and _cast_frozen(inputs, half):
         described = describe(inputs) or ()
     setting = context.attention_dropout, pairs, half, choice.settings(device)
-    key = block, found.facts, described, *arrangement, setting, trains, copies is None
+    shared = relay.current()
+    rounded = shared.take_copy(x, half) if shared else None
+    extras = copies is not None, shared is not None, rounded is not None
+    key = block, found.facts, described, *arrangement, setting, trains, extras
     recorded = _recordings.get(key)
     if recorded is None:
         program = _program(
@@ -73,16 +69,16 @@ def try_run(
         )
         needed = [trains and t is not None and t.requires_grad for t in inputs]
         layouts = context.layout, context.memory_layout
-        recorded = program and _Recorded(
-            program, *program.record(inputs, layouts, needed, bool(copies))
-        )
+        recorded = program and program.record(inputs, layouts, needed, Extras(*extras))
         _recordings.keep(key, recorded)
     if not recorded:
         return None
 
-    program, passes, copied = recorded
+    program, passes, copied, hands_on = recorded
     if copies:
         inputs += [copies.joined([*map(inputs.__getitem__, slots)], rows) for slots, rows in copied]
+    if shared:
+        inputs += shared.seeds(program.seeds, x), rounded
     if program.backend.name == "cpu":
         for name, tokens, terms in zip("qk", (x, context.memory), Slot.TERMS, strict=True):
             if tokens is not None and (offsets := inputs[terms]) is not None:
@@ -90,7 +86,11 @@ def try_run(
     if tracing.open_traces:
         for call in program.calls:
             choice.trace_kernel(*call)
-    results = _apply(*inputs, recorded)[1:] if len(passes) == 2 else passes[0].run(inputs, x)
+    results = (
+        _apply(*inputs, recorded, shared)[1:] if len(passes) == 2 else passes[0].run(inputs, x)
+    )
+    if shared and hands_on:
+        shared.note_source(results[0])
     return tuple(results) if program.closes else results[0]
 
 
@@ -175,9 +175,11 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, (program, (forward, ctx.backward_pass), _) = arguments
+        *inputs, (program, (forward, ctx.backward_pass), _, hands_on), shared = arguments
         anchor = inputs[Slot.X].new_empty(0)
         outputs, count = forward.run(inputs, anchor), 1 + program.closes
+        if hands_on:
+            shared.copy = outputs.pop(count)
         ctx.save_for_backward(anchor, *outputs[count:])
         ctx.set_materialize_grads(False)
         return anchor, *outputs[:count]
@@ -199,10 +201,10 @@ class _Layer(torch.autograd.Function):
         if torch.is_grad_enabled() or watcher() == "transform" or not are_plain(grads):
             arguments = ctx.backward_pass, _Held(saved), anchor, *grads
             if has_batched_gradients(grads):
-                return *for_each_gradient(_Gradients.apply, arguments), None
-            return *_Gradients.apply(*arguments), None
+                return *for_each_gradient(_Gradients.apply, arguments), None, None
+            return *_Gradients.apply(*arguments), None, None
         saved[:0] = grads
-        return *ctx.backward_pass.run(saved, anchor), None
+        return *ctx.backward_pass.run(saved, anchor), None, None
 
 
 class _Held:

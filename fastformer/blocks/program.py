@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,21 @@ class PlannedStep:
     reads_stream: bool  # no norm stands between the stream and the body
 
 
+class Extras(NamedTuple):
+    """What a forward pass takes after the layer's own inputs."""
+
+    kept_copies: bool  # of the weights
+    relay: bool  # then the seeds, and None or
+    copy_of_tokens: bool
+
+
+class Recorded(NamedTuple):
+    program: "Program"
+    passes: list[replay.Pass]
+    copied: list[Joined]  # the kept copies that it takes
+    hands_on: bool  # after its results, it gives a copy of the tokens for the relay
+
+
 @dataclass
 class Program:
     steps: list[PlannedStep]
@@ -43,37 +58,47 @@ class Program:
         tensors: Sequence[Tensor | None],
         layouts: tuple[Layout, Any],
         needed: Sequence[bool],
-        keeps_copies: bool,
-    ) -> tuple[list[replay.Pass], list[Joined]]:
-        """The forward pass for inputs like these and, if any needs a gradient, the backward.
-
-        Also the kept copies of weights that the first takes after those inputs.
-        """
+        extras: Extras,
+    ) -> Recorded:
+        """The forward pass for inputs like these and, if any needs a gradient, the backward."""
         x: Any = tensors[Slot.X]
         with recording.recording(x.device) as record:
             inputs = [None if t is None else record.allocate(t.shape, t.dtype) for t in tensors]
             kept: dict[Joined, Tensor] = {}
-            state = State(inputs, needed, layouts, kept if keeps_copies else None)
-            results, backwards = self._forward(state)
-            inputs = [*inputs, *kept.values()]
-            spans = [replay.Span(inputs, len(record.steps), results)]
+            state = State(inputs, needed, layouts, kept if extras.kept_copies else None)
+            state.seeds = record.allocate((self.seeds,), torch.int64) if self.seeds else None
+            if self.seeds and not extras.relay:
+                state.seeds.random_(SEEDS)
+            rounded = record.allocate(x.shape, self.dtype) if extras.copy_of_tokens else None
+            hands_on = (
+                extras.relay
+                and self.steps[-1].sum.is_post
+                and x.dtype != self.dtype
+                and any(needed)
+                and not self.closes
+            )
+            stream, tokens, backwards = self._forward(state, rounded, hands_on)
+            results = [stream, tokens] if self.closes else [stream]
+            inputs = [*inputs, *kept.values(), *[state.seeds, rounded] * extras.relay]
+            spans = [replay.Span(inputs, len(record.steps), results + [tokens] * hands_on)]
             if any(needed):
                 grads = [record.allocate(result.shape, result.dtype) for result in results]
                 self._backward(state, backwards, *grads)
+                record.catch_up()
                 outgoing: list[Any] = list(map(state.grads.get, range(len(inputs))))
                 spans.append(replay.Span(grads, len(record.steps), outgoing))
         passes = replay.arrange(record, spans, self.backend.pooled_bytes, self.backend.alignment)
-        return passes, list(kept)
+        return Recorded(self, passes, list(kept), hands_on)
 
-    def _forward(self, state: State) -> tuple[list[Any], list[Any]]:
+    def _forward(self, state: State, rounded: Any, hands_on: bool) -> tuple[Any, Any, list[Any]]:
+        """The stream, what a next step would read of it, and the steps' backward functions."""
         x, normalized, memory = state.inputs[:3]
-        if self.seeds:
-            state.seeds = x.new_empty(self.seeds, dtype=torch.int64).random_(SEEDS)
         for product in self.products:
             product.prepare(state)
         stream = tokens = _rows(x)
         if not self.steps[0].opens:
-            tokens = state.cast(stream if normalized is None else _rows(normalized), self.dtype)
+            source = next(each for each in (normalized, rounded, x) if each is not None)
+            tokens = state.cast(_rows(source), self.dtype)
         if memory is not None:
             state.memory = state.cast(_rows(memory), self.dtype)
         state.make_copies()
@@ -88,10 +113,12 @@ class Program:
             if step.inner is not None:
                 update, inner = step.inner.forward(state, update)
             # A view made inside the node could not be changed in place afterwards.
-            shape = x.shape if step is self.steps[-1] else stream.shape
-            stream, tokens, total = step.sum.forward(state, update, stream, shape)
+            is_last = step is self.steps[-1]
+            shape = x.shape if is_last else stream.shape
+            adding = replace(step.sum, out_dtype=self.dtype) if is_last and hands_on else step.sum
+            stream, tokens, total = adding.forward(state, update, stream, shape)
             backwards.append((opening, get_input, body, inner, total))
-        return [stream, tokens] if self.closes else [stream], backwards
+        return stream, tokens, backwards
 
     def _backward(
         self, state: State, backwards: list[Any], grad: Tensor, grad_tokens: Any = None

@@ -98,7 +98,7 @@ class Graphs:
                 family.graphs.append(graph)
         except proof.Overflow:
             return None
-        return graph and self._replay(graph)
+        return None if graph is None else self._replay(graph)
 
     def watching(self, eagerly: Eagerly) -> Result:
         if self._leaves_weights_alone is not None:

@@ -26,7 +26,9 @@ class ModelState:
         self.trained = [each for each in self.parameters if each.requires_grad]
         self._buffers = list(model.buffers())
         self._tables: list[Any] = list(leaves.GLOBAL_HOOKS)
-        for attributes in map(vars, self.modules):
+        # DDP keeps its own books in attributes.
+        is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+        for attributes in map(vars, self.modules[is_wrapped:]):
             own = (*map(attributes.__getitem__, _TABLES), *leaves.hooks_of(attributes))
             self._tables += attributes, *own
         self._values = self._current_values()

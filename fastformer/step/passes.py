@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastformer.blocks.relay import relaying
 from fastformer.ops.arguments import autocast, autocast_dtype
 from fastformer.step.model_state import ModelState
 
@@ -44,14 +45,14 @@ class Passes:
     scale: Tensor | None
 
     def run(self, inputs: Mapping[str, Any], linears: Linears | None = None) -> Tensor:
-        """Adds to each parameter's `grad`, and gives the loss."""
+        """Adds to each parameter's `grad`, and gives the loss. A graph's passes have `linears`."""
         # A cast that autocast had cached would be missing from a graph.
         precision = torch.autocast(
             self.device.type, self.dtype, bool(self.dtype), cache_enabled=False
         )
         # On this thread, a checkpoint's second forward pass finds the same copies and sizes.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            with precision, linears or nullcontext():
+            with precision, linears or nullcontext(), relaying() if linears else nullcontext():
                 model = self.model
                 output = model(**inputs) if self.loss is None else self.loss(model, **inputs)
             loss = _loss_in(output)

@@ -93,7 +93,7 @@ class TrainingStep:
         if (device := _device_of(state)) != self._device:
             raise RuntimeError(f"the model has moved to {device}, and needs a new TrainingStep")
         passes = self._passes = Passes(self._model, self._loss, state, device, self._half, scale)
-        self._copies = self._half and WeightCopies(state.parameters, self._half)
+        self._copies = WeightCopies(state.parameters, self._half) if self._half else None
         self._graphs = None
         if self._tries_graphs and (found := card.card_for(device)):
             self._graphs = Graphs(passes, found)
@@ -153,9 +153,13 @@ class TrainingStep:
             finally:
                 del vars(optimizer)["grad_scale"]
             if optimizer._skipped is not None:
-                tensors: Any = scale, scaler._growth_tracker, optimizer._skipped.to(scale.device)
-                rules: Any = scaler.get_growth_factor(), scaler.get_backoff_factor()
-                torch._amp_update_scale_(*tensors, *rules, scaler.get_growth_interval())
+                tracker: Any = scaler._growth_tracker
+                skipped, interval = (
+                    optimizer._skipped.to(scale.device),
+                    scaler.get_growth_interval(),
+                )
+                factors = scaler.get_growth_factor(), scaler.get_backoff_factor()
+                torch._amp_update_scale_(scale, tracker, skipped, *factors, interval)
 
     def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
         device, is_card = self._device, self._device.type == "cuda"

@@ -267,14 +267,16 @@ class TestSkipPadding:
         assert seen == [(15, WIDTH)]
 
     @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    def test_graph_capture_is_refused(self):
-        fused = accelerated(transformer().encoder, skip_padding=True).cuda()
+    def test_a_graph_holds_it_under_a_token_limit(self):
+        fused = accelerated(transformer().encoder, skip_padding=True).cuda().eval()
         x, padding = torch.randn(7, 3, WIDTH).cuda(), ~real_tokens().cuda()
-        with (
-            pytest.raises(RuntimeError, match="skip_padding cannot be captured"),
-            torch.cuda.graph(torch.cuda.CUDAGraph()),
-        ):
+        with torch.no_grad(), ff.token_limit(18):
             fused(x, src_key_padding_mask=padding)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                out = fused(x, src_key_padding_mask=padding)
+        padding.copy_(padding.flip(0))
+        graph.replay()
+        torch.testing.assert_close(out, fused(x, src_key_padding_mask=padding))
 
     def test_a_wrong_mask_is_named(self):
         fused = accelerated(transformer().encoder, skip_padding=True)

@@ -75,6 +75,8 @@ def test_two_batches_of_one_size_give_one_list_and_a_replay_waits_for_nothing(em
             step(**inputs)
     first, second = emulated_card.graphs
     assert first.listing() == second.listing()
+    names = [str(step[0]) for step in first.steps]
+    assert names.count("aten.random_.to") == 1  # for all the layers
     storages = {parameter.untyped_storage() for parameter in model.parameters()}
     for func, arguments, _ in second.steps:
         if "copy" in str(func):
@@ -88,6 +90,28 @@ def test_two_batches_of_one_size_give_one_list_and_a_replay_waits_for_nothing(em
     optimizer.param_groups[0]["lr"], before = 0.5, model.classifier.weight.clone()
     step(**inputs)
     assert (model.classifier.weight - before).abs().max() > 0.1
+
+
+def test_layers_hand_on_their_tokens_unless_something_has_changed_them(emulated_card):
+    def casts(edit):
+        model = bert("BertForTokenClassification")
+        model.bert.encoder.layer[0].register_forward_hook(lambda *call: edit(call[2]))
+        assert_trains_as_the_loop(model, same_size("tags"), HALF, tolerance=2e-3)
+        return sum("foreach_copy" in str(step[0]) for step in emulated_card.graphs[-1].steps)
+
+    assert (casts(lambda x: None), casts(lambda x: x.neg_())) == (1, 2)
+    with pytest.warns(UserWarning, match="TrainingStep runs without"):
+        casts(lambda x: [x.data.neg_(), None][1])
+
+
+def test_a_checkpoint_that_a_replay_would_give_other_dropout_is_found(emulated_card):
+    """A graph cannot set the generator back for the second forward pass."""
+    from tests.huggingface.models import build, enable_checkpointing
+
+    enable_checkpointing(model := build("llama", "ForCausalLM", "sdpa", dropout=0.3), False)
+    ff.accelerate(model, skip_padding=True)
+    with pytest.warns(UserWarning, match="a graph's replay changes a gradient"):
+        assert_trains_as_the_loop(model, same_size("tokens"))
 
 
 @pytest.mark.parametrize("name", ["data", "new data"])

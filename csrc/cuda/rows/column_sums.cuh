@@ -7,35 +7,34 @@
 
 namespace ff {
 
+constexpr int kMostSums = 12;
+
+// An entry for each blockIdx.y.
 struct ColumnSumsParams {
-  const float* partial;  // [gridDim.y, rows, width]
-  void* out[3];          // [width], for each blockIdx.y
-  int rows, width;
+  const float* partial[kMostSums];  // [rows, width]
+  void* out[kMostSums];
+  int rows[kMostSums], width[kMostSums];
 };
 
 // A block takes 32 columns, and its warps share out the rows.
-template <typename First, typename Second, typename Third, int kWarps>
+template <typename T, int kWarps>
 FF_DEVICE void column_sums(const ColumnSumsParams& p) {
+  const int rows = p.rows[blockIdx.y], width = p.width[blockIdx.y];
+  if (blockIdx.x * kWarpSize >= width) return;
   auto& s_sums = shared_memory<float[kWarps][kWarpSize]>();
   const int column = blockIdx.x * kWarpSize + lane_index();
-  const float* partial = p.partial + i64{blockIdx.y} * p.rows * p.width + column;
+  const float* partial = p.partial[blockIdx.y] + column;
   float sum = 0;
-  if (column < p.width) {
+  if (column < width) {
 #pragma unroll 8
-    for (int row = warp_index(); row < p.rows; row += kWarps) sum += partial[i64{row} * p.width];
+    for (int row = warp_index(); row < rows; row += kWarps) sum += partial[i64{row} * width];
   }
   s_sums[warp_index()][lane_index()] = sum;
   __syncthreads();
-  if (warp_index() > 0 || column >= p.width) return;
+  if (warp_index() > 0 || column >= width) return;
 #pragma unroll
   for (int warp = 1; warp < kWarps; ++warp) sum += s_sums[warp][lane_index()];
-  if (blockIdx.y == 0) {
-    static_cast<First*>(p.out[0])[column] = from_float<First>(sum);
-  } else if (blockIdx.y == 1) {
-    static_cast<Second*>(p.out[1])[column] = from_float<Second>(sum);
-  } else {
-    static_cast<Third*>(p.out[2])[column] = from_float<Third>(sum);
-  }
+  static_cast<T*>(p.out[blockIdx.y])[column] = from_float<T>(sum);
 }
 
 }  // namespace ff

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastformer.backends import recording
 from fastformer.backends.cuda.launch import Kernel, ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.dropout import drop_threshold, keep_scale
@@ -21,7 +22,7 @@ MAX_WIDTH = 2**31 - 2**16  # columns are 32-bit, and a loop's counter steps past
 # Fewer rows would not repay a block's setup and the partial column sums that it leaves.
 FEWEST_ROWS_IN_TURN = 4
 TAGS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_SUM_WARPS = 16
+_SUM_WARPS, _MOST_SUMS = 16, 12
 
 
 class RowDropout(ctypes.Structure):
@@ -29,7 +30,10 @@ class RowDropout(ctypes.Structure):
 
 
 class _ColumnSumsParams(ctypes.Structure):
-    _fields_ = (("partial", c_void_p), ("out", c_void_p * 3), ("rows", c_int), ("width", c_int))
+    _fields_ = (
+        *((name, c_void_p * _MOST_SUMS) for name in ("partial", "out")),
+        *((name, c_int * _MOST_SUMS) for name in ("rows", "width")),
+    )
 
 
 def usual_dtypes(architecture: int) -> list[torch.dtype]:
@@ -82,34 +86,42 @@ class Kernels:
 
 
 class ColumnSums:
-    """Adds up what a backward kernel's blocks left."""
+    """Adds up what a backward kernel's blocks left. A recorded pass does so once, at its end."""
 
     def __init__(self, op: str, device: torch.device, width: int) -> None:
         self._op, self._device, self._width = op, device, width
-        self._blocks = ceil_div(width, WARP_SIZE)
-        self._bound: dict[tuple[torch.dtype, ...], Kernel] = {}
+        self._bound: dict[torch.dtype, Kernel] = {}
 
     def run(self, partial: Tensor, rows: int, results: Sequence[Tensor]) -> None:
-        """Fills up to three results from fp32 `partial` [results, rows, width]."""
-        dtypes = tuple([result.dtype for result in results])
-        if dtypes not in self._bound:
-            self._bound[dtypes] = Kernel(column_sums_variant(self._op, *dtypes), self._device)
-        addresses = tuple([result.data_ptr() for result in results])
-        params = _ColumnSumsParams(partial.data_ptr(), addresses, rows, self._width)
-        self._bound[dtypes].launch(params, self._blocks, len(results))
+        """Fills the results from fp32 `partial` [results, rows, width]."""
+        record, plane = recording.current.record, 4 * rows * self._width
+        postponed = {} if record is None else record.postponed
+        for index, result in enumerate(results):
+            _, jobs = postponed.setdefault((ColumnSums, result.dtype), (self._launch, []))
+            jobs.append((partial.data_ptr() + index * plane, result, rows, self._width))
+        for launch, jobs in postponed.values() if record is None else ():
+            launch(jobs)
+
+    def _launch(self, jobs: list[Any]) -> None:
+        dtype = jobs[0][1].dtype
+        if dtype not in self._bound:
+            self._bound[dtype] = Kernel(column_sums_variant(self._op, dtype), self._device)
+        for first in range(0, len(jobs), _MOST_SUMS):
+            partials, results, rows, widths = zip(*jobs[first : first + _MOST_SUMS], strict=True)
+            addresses = tuple([result.data_ptr() for result in results])
+            params = _ColumnSumsParams(partials, addresses, rows, widths)
+            self._bound[dtype].launch(params, ceil_div(max(widths), WARP_SIZE), len(results))
 
 
 @functools.cache
-def column_sums_variant(op: str, *dtypes: torch.dtype) -> Variant:
-    dtypes = (*dtypes, dtypes[-1], dtypes[-1])[:3]
-    elements = ", ".join(ELEMENT_TYPES[dtype] for dtype in dtypes)
+def column_sums_variant(op: str, dtype: torch.dtype) -> Variant:
     return Variant(
-        name="_".join((op, "column_sums", *dict.fromkeys(TAGS[dtype] for dtype in dtypes))),
+        name=f"{op}_column_sums_{TAGS[dtype]}",
         source="rows/column_sums.cuh",
-        instantiation=f"column_sums<{elements}, {_SUM_WARPS}>",
+        instantiation=f"column_sums<{ELEMENT_TYPES[dtype]}, {_SUM_WARPS}>",
         params=_ColumnSumsParams,
         op=op,
-        dtype=dtypes[0],
+        dtype=dtype,
         head_size=None,
         threads=_SUM_WARPS * WARP_SIZE,
         shared_bytes=_SUM_WARPS * WARP_SIZE * 4,
