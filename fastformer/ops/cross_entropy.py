@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastformer.backends import choice
+from fastformer.backends import choice, rivals
+from fastformer.backends.interface import Job
 from fastformer.backends.reference.cross_entropy import OP, Request, formula
 from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_dtype, as_rows, autocast
@@ -109,7 +111,26 @@ def _check(
             loss = loss.reshape((*batch, *loss.shape[1:]))
         return as_dtype(loss, dtype) if half is None else loss
 
-    return run
+    # On a card, torch would fault on a target that is out of range.
+    is_plain = eager and input.is_cpu and half is None and weight is None and not cap
+    if not (is_plain and forward and len(batch) == 1 and target.dtype == torch.int64 and batch[0]):
+        return run
+    classes = linear_weight.shape[0]
+
+    def torchs(input: Tensor, matrix: Tensor, bias: Any, target: Tensor, weight: None) -> Tensor:
+        logits = F.linear(input, matrix, bias)
+        return F.cross_entropy(logits, target, reduction=reduction, label_smoothing=label_smoothing)
+
+    job = Job(request.kind(), (*input.shape, classes), rivals.trains(*differentiable))
+    faster = rivals.faster(job, chosen, run, torchs, ())
+
+    def run_faster(input: Tensor, matrix: Tensor, bias: Any, target: Tensor, _: None) -> Tensor:
+        """Only ours leaves out the rows of ignored targets, which may hold NaN."""
+        targets = target.tolist()
+        are_all_counted = ignored not in targets and 0 <= min(targets) <= max(targets) < classes
+        return (faster if are_all_counted else run)(input, matrix, bias, target, None)
+
+    return run if faster is run else run_faster
 
 
 def _check_projection(
