@@ -1,7 +1,11 @@
 """How fast a device can go at best: its arithmetic peak and its copy bandwidth."""
 
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -22,9 +26,26 @@ def ceiling(workload: Workload, device: torch.device) -> Ceiling:
     if workload.bytes_moved:
         return _copy_bandwidth(workload.bytes_moved, device)
     if device.type == "cpu" and machine.cpu_kernels().instruction_sets:  # the extension loaded
-        peak = machine.cpu_kernels().fma_peak(workload.dtype)
-        return Ceiling("measured FMA peak", peak, "FLOP/s")
+        return max(_cpu_peaks(workload.dtype, device), key=lambda peak: peak.rate)
     return _arithmetic_peak(workload.dtype, device)
+
+
+def _cpu_peaks(dtype: torch.dtype, device: torch.device) -> Iterator[Ceiling]:
+    """torch uses AMX's tiles whether we do or not, so they count under any instruction set."""
+    kernels = machine.cpu_kernels()
+    if dtype == torch.bfloat16 and (tiles := kernels.extension.runnable_kernels().get("amx")):
+        with suppress(RuntimeError):  # Linux refused them
+            yield Ceiling("measured AMX peak", max(_tile_rate(tiles) for _ in range(3)), "FLOP/s")
+            return
+    yield Ceiling("measured FMA peak", kernels.fma_peak(dtype), "FLOP/s")
+    if dtype != torch.float32 and machine.has_amx():  # tiles for which we have no loop
+        yield _arithmetic_peak(dtype, device)
+
+
+def _tile_rate(tiles: Any) -> float:
+    start = time.perf_counter()
+    operations = tiles.spin_multiply_adds(torch.bfloat16, 500_000)
+    return operations / (time.perf_counter() - start)
 
 
 def _copy_bandwidth(bytes_moved: int, device: torch.device) -> Ceiling:

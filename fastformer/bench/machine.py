@@ -56,6 +56,10 @@ def has_bf16(device: torch.device) -> bool:
     return not _BF16_FLAGS.isdisjoint(flags.split())
 
 
+def has_amx() -> bool:
+    return "amx_bf16" in _cpu_field("flags").split()
+
+
 def _cpu_field(name: str) -> str:
     with suppress(OSError):
         if found := re.search(rf"^{name}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):

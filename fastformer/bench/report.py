@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 from typing import Any
 
+from fastformer.bench import timing
 from fastformer.bench.accuracy import Comparison
 from fastformer.bench.ceilings import Ceiling
 from fastformer.bench.runner import Measurement, Result
 from fastformer.bench.workload import OURS, Label, Verdict
 
 FASTEST = "fastest"
+_MOST_UNCERTAINTY = 0.1
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,18 @@ class Summary:
 
 def speedups(result: Result) -> dict[str, float]:
     return {name: m.speedup for name, m in result.measurements.items() if name != OURS}
+
+
+def doubts(result: Result) -> dict[str, str]:
+    """The baselines whose speed-up is too noisy to trust, each with the reason."""
+    found = {}
+    for name in speedups(result):
+        ours, theirs = (timing.uncertainty(result.measurements[n].samples) for n in (OURS, name))
+        if ours is None or theirs is None:
+            found[name] = "rests on a single round"
+        elif (uncertainty := math.hypot(ours, theirs)) > _MOST_UNCERTAINTY:
+            found[name] = f"may be off by {uncertainty:.0%}"
+    return found
 
 
 def summarise(results: Sequence[Result]) -> list[Summary]:
@@ -61,6 +75,7 @@ def _row(result: Result) -> dict[str, Any]:
         "ceiling": result.ceiling and asdict(result.ceiling),
         "contenders": {name: asdict(m) for name, m in result.measurements.items()},
         "unavailable": result.unavailable,
+        "too_noisy": doubts(result),
     }
 
 

@@ -8,14 +8,16 @@ from fastformer.bench.runner import Measurement, Result
 from fastformer.bench.workload import OURS
 
 _LEGEND = """\
-Times are medians of forward + backward (decoding and search: forward; steps: with the optimizer),
-± their median deviation. Peak is the memory above the inputs (models: with weights and optimizer
-state), and extra is the part beyond outputs and gradients. Speed-up is that row's time over
-fastformer's."""
+Times are medians of forward + backward (forward, decoding and search rows: forward alone; steps:
+with the optimizer), ± their median deviation. Peak is the memory above the inputs (models: with
+weights and optimizer state), and extra is the part beyond outputs and gradients. Speed-up is that
+row's time over fastformer's."""
 _HOST_LEGEND = """\
 Host rows time forward + backward at a width where arithmetic vanishes (sentence: a forward pass at
 MiniLM's size). Share is fastformer's time over that row's. Launches include torch's.
 The +cuda and +triton rows are timed with kernels that do nothing, and checked on the CPU's."""
+
+_NOISY = "TOO NOISY to trust; run these again on an idle machine, or with more --seconds"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
@@ -48,6 +50,7 @@ def benchmark_text(facts: dict[str, Any], results: Sequence[Result]) -> str:
         losses = _bullets("fastformer is SLOWER", _losses(timed))
         compared = any(map(report.speedups, timed))
         sections.append(losses or ("No baseline was faster at any size." if compared else ""))
+        sections.append(_bullets(_NOISY, _doubts(timed)))
     return "\n\n".join(filter(None, [*sections, *_outcome(results)]))
 
 
@@ -156,6 +159,12 @@ def _losses(results: Sequence[Result]) -> Iterator[str]:
         for name, speedup in report.speedups(result).items():
             if speedup < 1:
                 yield f"{result.label.name}: {speedup:.2f}× {name}"
+
+
+def _doubts(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        for name, reason in report.doubts(result).items():
+            yield f"{result.label.name}: {result.measurements[name].speedup:.2f}× {name} {reason}"
 
 
 def _outcome(results: Sequence[Result]) -> list[str]:

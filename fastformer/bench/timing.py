@@ -11,6 +11,7 @@ _SHORTEST_SAMPLE = 0.005  # seconds; quicker runs are repeated within a sample
 _DISPOSABLE_ROUND = 0.3  # seconds; a first round this short serves only as a warm-up
 _PATIENCE = 60  # seconds, after which no round begins even if fewer than asked have run
 _MOST_ROUNDS = 50
+_ERROR_PER_SPREAD = 1.86  # 1.25 / 0.67: a median's standard error, and a spread, in sigmas
 
 Run = Callable[[], object]
 
@@ -59,3 +60,9 @@ def spread(samples: list[float]) -> float | None:
     """The median absolute deviation as a share of the median; None for a single sample."""
     middle = median(samples)
     return median(abs(t - middle) for t in samples) / middle if len(samples) > 1 else None
+
+
+def uncertainty(samples: list[float]) -> float | None:
+    """Two standard errors of the median, as a share of it, if the noise is normal."""
+    deviation = spread(samples)
+    return None if deviation is None else 2 * _ERROR_PER_SPREAD * deviation / len(samples) ** 0.5

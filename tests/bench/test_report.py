@@ -51,6 +51,28 @@ def test_a_loss_is_shown(results):
     assert "SLOWER" not in tables.benchmark_text(FACTS, results[:1])
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "doubt"),
+    [
+        ([99, 100, 101, 500, 100], [400, 404, 396], None),
+        ([90, 100, 110], [400, 400, 400], "may be off by 21%"),
+        ([100, 100, 100], [360, 400, 440], "may be off by 21%"),
+        ([90, 100, 110] * 9, [400] * 27, None),
+        ([100], [400], "rests on a single round"),
+    ],
+)
+def test_a_noisy_run_is_named(results, ours, theirs, doubt):
+    row = results[0].measurements
+    del row["sdpa"]
+    row[OURS], row["plain"] = (
+        replace(row[OURS], samples=ours),
+        replace(row["plain"], samples=theirs),
+    )
+    text = tables.benchmark_text(FACTS, results[:1])
+    assert ("TOO NOISY" in text) == (f"- {SMALL.name}: 2.00× plain {doubt}" in text) == bool(doubt)
+    assert through_json(results)["results"][0]["too_noisy"].get("plain") == doubt
+
+
 def test_a_baseline_that_missed_a_size_has_no_mean(results):
     del results[1].measurements["sdpa"]
     assert report.summarise(results)[0].speedups == pytest.approx({"plain": 4, "fastest": 4})
