@@ -29,14 +29,25 @@ INSTRUCTION_SETS = {
     "avx512": _AVX512,
     "avx512_bf16": [*_AVX512, "-mavx512bf16"],
 }
+# Each of these adds AMX's products, and a second table of kernels, to the objects of another set.
+_WITH_TILES = {"amx": "avx512_bf16", "amx_emulated": "avx512_emulated"}
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
 _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"]
 
 
 def shipped_instruction_sets() -> list[str]:
     if platform.machine().lower() in ("x86_64", "amd64"):
-        return ["portable", "avx2", "avx512", "avx512_bf16"]
+        return ["portable", "avx2", "avx512", "avx512_bf16", *["amx"] * _assembles_amx()]
     return ["portable"]
+
+
+def _assembles_amx() -> bool:
+    """It takes binutils 2.36 or Clang 11, and only Linux is asked for the tiles."""
+    command = [*compiler(), "-x", "c++", "-c", "-", "-o", os.devnull]
+    probe = subprocess.run(
+        command, input=b'asm("tilezero %tmm0");', capture_output=True, check=False
+    )
+    return sys.platform == "linux" and probe.returncode == 0
 
 
 def compiler() -> list[str]:
@@ -75,12 +86,15 @@ def build(
     binding = SOURCES / "binding.cpp"
     includes = (pybind11.get_include(), _python_headers())
     binding_flags = [f"-isystem{path}" for path in includes]
-    binding_flags += [f"-DFF_HAS_{name}" for name in instruction_sets]
+    with_tiles = [base for name, base in _WITH_TILES.items() if name in instruction_sets]
+    built = {*instruction_sets, *with_tiles}
+    binding_flags += [f"-DFF_HAS_{name}" for name in sorted(built)]
     objects = {"binding.o": (binding, binding_flags)}
     for name, isa_flags in INSTRUCTION_SETS.items():
-        if name in instruction_sets:
+        if name in built:
+            defines = [f"-DFF_ISA={name}", *["-DFF_AMX"] * (name in with_tiles)]
             for source in sorted(set(SOURCES.rglob("*.cpp")) - {binding}):
-                objects[f"{name}/{source.stem}.o"] = (source, [f"-DFF_ISA={name}", *isa_flags])
+                objects[f"{name}/{source.stem}.o"] = (source, [*defines, *isa_flags])
 
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "build.ninja", "w") as file:

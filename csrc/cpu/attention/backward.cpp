@@ -73,7 +73,7 @@ class Units {
   const Buffer<> extra_copies_;
 };
 
-template <class Math>
+template <class Products>
 class Backward {
  public:
   Backward(const AttentionProblem& p, const AttentionOutputs& outputs,
@@ -137,7 +137,7 @@ class Backward {
     const QueryBlock next = last ? block(next_group, 0) : block(group, n + 1);
     next.prefetch(p_.query, ahead), next.prefetch(grads_.out, ahead);
     if (last) next.prefetch_keys(p_.key, ahead), next.prefetch_keys(p_.value, ahead);
-    if (BlockBackward<Math>::has_one_key_tile(next)) return;
+    if (BlockBackward<Products>::has_one_key_tile(next)) return;
     next.prefetch(outputs_.out, ahead), next.prefetch(outputs_.remainder, ahead);
   }
 
@@ -167,7 +167,7 @@ class Backward {
     Index most_floats = 0;
     for (Index unit : units) most_floats = std::max(most_floats, key_floats(units_.group(unit, 0)));
     run_tasks(units.size(), threads_, [&] {
-      return [&, kernel = BlockBackward<Math>(p_, outputs_, grads_.out),
+      return [&, kernel = BlockBackward<Products>(p_, outputs_, grads_.out),
               queries = Buffer<>(kBackwardRows * stride_),
               keys = Buffer<>(most_floats)](Index task) mutable {
         for (Index i = 0; i < units_.size(units[task]); ++i) {
@@ -205,7 +205,7 @@ class Backward {
 
     for (Index round = 0; round <= parts; ++round) {
       run_tasks(groups.size() * parts, threads_, [&] {
-        return [&, kernel = BlockBackward<Math>(p_, outputs_, grads_.out)](Index task) mutable {
+        return [&, kernel = BlockBackward<Products>(p_, outputs_, grads_.out)](Index task) mutable {
           const Group& group = groups[task / parts];
           const Index part = task % parts, key_count = group.sequence.keys;
           float* keys = memory + starts[task / parts];
@@ -258,8 +258,9 @@ void attention_backward(const AttentionProblem& p, const AttentionOutputs& saved
     outputs.stats.data = stats;
     attention_tiled(p, {{}, {}, outputs.stats}, threads);
   }
-  with_math(p.query.dtype,
-            [&](auto math) { Backward<decltype(math)>(p, outputs, grads, threads).run(); });
+  with_products(p, [&](auto kind) {
+    Backward<typename decltype(kind)::Type>(p, outputs, grads, threads).run();
+  });
 }
 
 }  // namespace ff::FF_ISA

@@ -4,6 +4,7 @@
 // dK and dQ are left for the caller to multiply by the softmax scale.
 #pragma once
 
+#include "attention/block_masks.h"
 #include "attention/relative_bias_sums.h"
 #include "attention/scores.h"
 
@@ -25,8 +26,10 @@ struct KeyTiles {
   Index first = 0, step = 1;
 };
 
-template <class Math>
+template <class Products>
 class BlockBackward {
+  using Math = typename Products::Math;
+
  public:
   BlockBackward(const AttentionProblem& p, const AttentionOutputs& outputs, const Tensor& grad_out)
       : outputs_(outputs),
@@ -46,10 +49,9 @@ class BlockBackward {
         masks_(kBackwardTiles),
         weights_(kTileFloats),
         grad_scores_(kTileFloats),
-        cap_slopes_(p.softcap ? kTileFloats : 0),
-        pairs_(kPairs ? kTileFloats : 0) {}
+        cap_slopes_(p.softcap ? kTileFloats : 0) {}
 
-  Prefetcher& ahead() { return ahead_; }
+  Prefetcher& ahead() { return products_.ahead; }
 
   static bool has_one_key_tile(const QueryBlock& block) {
     const Index lowest = block.head.first_key(block.first) / kTile;
@@ -62,19 +64,25 @@ class BlockBackward {
     bool queries_ready = false;
     const Index lowest = head.first_key(first) / kTile;
     one_key_tile_ = has_one_key_tile(block);
+    masks_.begin(head);
     const Index start =
         key_tiles.first + round_up(std::max<Index>(0, lowest - key_tiles.first), key_tiles.step);
     for (Index key = start * kTile; key < head.end_key(end - 1); key += key_tiles.step * kTile) {
-      const KeySet seen = scan_block(block, key, masks_);
+      const KeySet seen = masks_.scan(block, key);
       if (!seen) continue;
       if (!std::exchange(queries_ready, true)) prepare_queries(block);
       keys_.fill(head.key_rows(p.key, key), seen);
       values_.fill(head.key_rows(p.value, key), seen);
-      if (kPairs) key_pairs_.fill(head.key_rows(p.key, key), seen);
+      bool pairs_ready = !kPairs;
       for (int t = 0; t < block.tiles(); ++t) {
-        if (masks_[t].seen_by_any) differentiate(head, QueryTile(block, t), t, key, sums);
+        if (!masks_[t].seen_by_any) continue;
+        differentiate(head, {block, t}, t, key, sums);
+        products_.finish();
+        if (!std::exchange(pairs_ready, true)) key_pairs_.fill(head.key_rows(p.key, key), seen);
+        add_products({block, t}, t, key, sums);
       }
     }
+    products_.finish();
   }
 
  private:
@@ -120,13 +128,12 @@ class BlockBackward {
                      const GradientSums& sums) {
     const KeySpan span(masks_[t].seen_by_any);
     const int keys = span.size(), queries = tile.count;
-    const RowMajor weights = {weights_ + span.begin * kTileStride, kTileStride};
     const RowMajor grad_scores = {grad_scores_ + span.begin * kTileStride, kTileStride};
 
-    compute_scores<Math>(head, masks_[t], tile, first_key, keys_, queries_transposed_[t], weights_,
-                         cap_slopes_, ahead_);
-    multiply<Math>(values_.left(span.begin), grads_transposed_[t], keys, queries, value_size_,
-                   Assign{grad_scores.words, kTileStride}, ahead_);
+    compute_scores(head, masks_[t], tile, first_key, keys_, queries_transposed_[t], weights_,
+                   cap_slopes_, products_);
+    products_.multiply(values_.left(span.begin), grads_transposed_[t], keys, queries, value_size_,
+                       Assign{grad_scores.words, kTileStride});
     zero(grad_scores(keys, 0), (span.padded_end() - span.end) * kTileStride);
     with_constant(static_cast<bool>(dropout_), [&](auto drops) {
       with_constant(one_key_tile_, [&](auto whole_rows) {
@@ -143,18 +150,23 @@ class BlockBackward {
         store(grad, load(grad) * load(cap_slopes_ + (grad - grad_scores_)));
       });
     }
+  }
 
+  void add_products(QueryTile tile, int t, Index first_key, const GradientSums& sums) {
+    const KeySpan span(masks_[t].seen_by_any);
     const Index key = first_key + span.begin, word_row = t * kTile / Math::kDepth;
-    const float* left = as_operand<Math, Sum::kOverColumns>(weights, keys, queries, pairs_);
-    multiply<Math>({left, kTileStride, 1}, {grads_ + word_row * value_stride_, value_stride_}, keys,
-                   value_size_, queries, Accumulate{sums.value(key, 0), sums.value.stride}, ahead_);
-    left = as_operand<Math, Sum::kOverColumns>(grad_scores, keys, queries, pairs_);
-    multiply<Math>({left, kTileStride, 1}, {queries_ + word_row * stride_, stride_}, keys, size_,
-                   queries, Accumulate{sums.key(key, 0), sums.key.stride}, ahead_);
-    left = as_operand<Math, Sum::kOverRows>(grad_scores, keys, queries, pairs_);
-    multiply<Math>({left, 1, kTileStride},
-                   kPairs ? key_pairs_.right(span.begin) : keys_.right(span.begin), queries, size_,
-                   keys, Accumulate{sums.query(t * kTile, 0), sums.query.stride}, ahead_);
+    const ScoreTile weights = {weights_ + span.begin * kTileStride, span.size(), tile.count};
+    const ScoreTile grad_scores = {grad_scores_ + span.begin * kTileStride, span.size(),
+                                   tile.count};
+    products_.template start<Sum::kOverColumns>(
+        weights, {grads_ + word_row * value_stride_, value_stride_}, value_size_,
+        Accumulate{sums.value(key, 0), sums.value.stride});
+    products_.template start<Sum::kOverColumns>(grad_scores,
+                                                {queries_ + word_row * stride_, stride_}, size_,
+                                                Accumulate{sums.key(key, 0), sums.key.stride});
+    products_.template start<Sum::kOverRows>(
+        grad_scores, kPairs ? key_pairs_.right(span.begin) : keys_.right(span.begin), size_,
+        Accumulate{sums.query(t * kTile, 0), sums.query.stride});
   }
 
   // Turns scores into P·F, and dO Vᵀ into dS. A tile that holds whole rows gives delta itself, as
@@ -168,6 +180,7 @@ class BlockBackward {
       float *weights = weights_ + query, *grads = grad_scores_ + query;
       Vec delta = WholeRows ? Vec{} : load(deltas_ + row), total = {}, undropped[kTile];
       for (int key = span.begin; key < end; key += kDraws) {
+        products_.step();
         Vec factors[kDraws];
         if (Drops) draw_factors(dropout_, head, tile.first + query, first_key + key, factors);
         unroll<kDraws>([&](auto i) FF_LAMBDA {
@@ -219,9 +232,9 @@ class BlockBackward {
   Buffer<> queries_, grads_;
   KeyTile<Math, Sum::kOverColumns> keys_, values_;
   KeyTile<Math, Sum::kOverRows> key_pairs_;  // with one float to a word, keys_ serves for both
-  Prefetcher ahead_;
-  Buffer<TileMask> masks_;
-  Buffer<> weights_, grad_scores_, cap_slopes_, pairs_;
+  Products products_;
+  BlockMasks masks_;
+  Buffer<> weights_, grad_scores_, cap_slopes_;
   bool one_key_tile_ = false;  // all keys of the present block lie in one tile
   alignas(kCacheLine) float shifts_[kBackwardRows],
       inverse_sums_[kBackwardRows], deltas_[kBackwardRows];

@@ -4,6 +4,7 @@
 // can see, and packs each once for all of its query tiles.
 #include <vector>
 
+#include "attention/block_masks.h"
 #include "attention/scores.h"
 #include "kernels.h"
 
@@ -12,8 +13,10 @@ namespace {
 
 constexpr int kMostTiles = 4;
 
-template <class Math>
+template <class Products>
 class BlockForward {
+  using Math = typename Products::Math;
+
  public:
   BlockForward(const AttentionProblem& p, const AttentionOutputs& outputs, int tiles)
       : outputs_(outputs),
@@ -25,17 +28,17 @@ class BlockForward {
         values_(value_size_),
         masks_(tiles),
         scores_(kTileFloats),
-        pairs_(Math::kDepth > 1 ? kTileFloats : 0),
         out_(tiles * kTile * out_stride_) {}
 
   // `next` is the block that this thread will most likely run after this one.
   void run(const QueryBlock& block, const QueryBlock& next) {
     const auto& [head, first, end] = block;
     const AttentionProblem& p = head.problem;
-    ahead_.restart(block.prefetch_steps(2));
-    block.prefetch(outputs_.out, ahead_), block.prefetch(outputs_.remainder, ahead_);
-    next.prefetch(p.query, ahead_);
-    next.prefetch_keys(p.key, ahead_), next.prefetch_keys(p.value, ahead_);
+    Prefetcher& ahead = products_.ahead;
+    ahead.restart(block.prefetch_steps(2));
+    block.prefetch(outputs_.out, ahead), block.prefetch(outputs_.remainder, ahead);
+    next.prefetch(p.query, ahead);
+    next.prefetch_keys(p.key, ahead), next.prefetch_keys(p.value, ahead);
 
     const int tiles = block.tiles();
     for (int t = 0; t < tiles; ++t) {
@@ -45,32 +48,40 @@ class BlockForward {
     std::fill_n(largest_, tiles * kTile, -kInfinity);
     zero(sums_, tiles * kTile);
     zero(out_, (end - first) * out_stride_);
+    masks_.begin(head);
 
     for (Index key = head.first_key(first) / kTile * kTile; key < head.end_key(end - 1);
          key += kTile) {
-      const KeySet seen = scan_block(block, key, masks_);
+      const KeySet seen = masks_.scan(block, key);
       if (!seen) continue;
       keys_.fill(head.key_rows(p.key, key), seen);
-      values_.fill(head.key_rows(p.value, key), seen);
+      bool values_ready = false;
       for (int t = 0; t < tiles; ++t) {
-        if (masks_[t].seen_by_any) attend(head, QueryTile(block, t), t, key);
+        if (!masks_[t].seen_by_any) continue;
+        weigh(head, {block, t}, t, key);
+        products_.finish();
+        if (!std::exchange(values_ready, true)) values_.fill(head.key_rows(p.value, key), seen);
+        add_values({block, t}, t);
       }
     }
+    products_.finish();
     finish_block(block, outputs_, largest_, sums_, {out_, out_stride_});
   }
 
  private:
-  void attend(const Head& head, QueryTile tile, int t, Index first_key) {
+  void weigh(const Head& head, QueryTile tile, int t, Index first_key) {
     const KeySpan span(masks_[t].seen_by_any);
-    compute_scores<Math>(head, masks_[t], tile, first_key, keys_, queries_[t], scores_, nullptr,
-                         ahead_);
+    compute_scores(head, masks_[t], tile, first_key, keys_, queries_[t], scores_, nullptr,
+                   products_);
     dropout_ ? exponentiate<true>(head, tile, t, first_key, span)
              : exponentiate<false>(head, tile, t, first_key, span);
-    const float* weights = as_operand<Math, Sum::kOverRows>(
-        {scores_ + span.begin * kTileStride, kTileStride}, span.size(), tile.count, pairs_);
-    multiply<Math>(
-        {weights, 1, kTileStride}, values_.right(span.begin), tile.count, value_size_, span.size(),
-        RescaleAndAccumulate{out_ + t * kTile * out_stride_, out_stride_, rescale_}, ahead_);
+  }
+
+  void add_values(QueryTile tile, int t) {
+    const KeySpan span(masks_[t].seen_by_any);
+    products_.template start<Sum::kOverRows>(
+        {scores_ + span.begin * kTileStride, span.size(), tile.count}, values_.right(span.begin),
+        value_size_, RescaleAndAccumulate{out_ + t * kTile * out_stride_, out_stride_, rescale_});
   }
 
   // Turns scores into weights relative to each query's largest score so far.
@@ -96,6 +107,7 @@ class BlockForward {
       const Vec shift = softmax_shift(load(largest + query));
       Vec sum = {};
       for (int key = span.begin; key < end; key += kDraws) {
+        products_.step();
         Vec factors[kDraws];
         if (Drops) draw_factors(dropout_, head, tile.first + query, first_key + key, factors);
         unroll<kDraws>([&](auto i) FF_LAMBDA {
@@ -116,9 +128,9 @@ class BlockForward {
   TransposedTiles<Math> queries_;
   KeyTile<Math, Sum::kOverColumns> keys_;
   KeyTile<Math, Sum::kOverRows> values_;
-  Prefetcher ahead_;
-  Buffer<TileMask> masks_;
-  Buffer<> scores_, pairs_;
+  Products products_;
+  BlockMasks masks_;
+  Buffer<> scores_;
   Buffer<> out_;  // [query][value_size], not yet divided by the sums
   alignas(kCacheLine) float largest_[kMostTiles * kTile], sums_[kMostTiles * kTile],
       rescale_[kTile];
@@ -133,7 +145,7 @@ std::vector<Index> number_tasks(const Sequences& sequences, Index heads, int til
   return first_tasks;
 }
 
-template <class Math>
+template <class Products>
 void run_blocks(const AttentionProblem& p, const AttentionOutputs& outputs, int threads) {
   const Sequences sequences(p);
   int tiles = std::clamp<Index>(ceil_div(sequences.most_queries(), kTile), 1, kMostTiles);
@@ -153,7 +165,7 @@ void run_blocks(const AttentionProblem& p, const AttentionOutputs& outputs, int 
   };
   const Index tasks = first_tasks.back();
   run_tasks(tasks, threads, [&] {
-    return [&, kernel = BlockForward<Math>(p, outputs, tiles)](Index task) mutable {
+    return [&, kernel = BlockForward<Products>(p, outputs, tiles)](Index task) mutable {
       kernel.run(block_of(task), block_of(std::min(task + 1, tasks - 1)));
     };
   });
@@ -162,7 +174,8 @@ void run_blocks(const AttentionProblem& p, const AttentionOutputs& outputs, int 
 }  // namespace
 
 void attention_tiled(const AttentionProblem& p, const AttentionOutputs& outputs, int threads) {
-  with_math(p.query.dtype, [&](auto math) { run_blocks<decltype(math)>(p, outputs, threads); });
+  with_products(p,
+                [&](auto kind) { run_blocks<typename decltype(kind)::Type>(p, outputs, threads); });
 }
 
 void attention_forward(const AttentionProblem& p, const AttentionOutputs& outputs, int threads) {

@@ -41,12 +41,12 @@ inline KeySet true_keys(Matrix mask, int keys) {
   return set;
 }
 
-// Reads one row of the bias into `floats`, and returns the keys that it does not remove.
-inline KeySet read_bias(Matrix bias, int keys, float* floats) {
+// Reads one row of the bias into `floats`, and returns the keys that it keeps above `floor`.
+inline KeySet read_bias(Matrix bias, int keys, float* floats, float floor = -kInfinity) {
   read_row(bias, keys, floats);
   KeySet set = 0;
   for (int key = 0; key < keys; key += kLanes) {
-    set |= KeySet(lane_bits(load(floats + key) != -kInfinity)) << key;
+    set |= KeySet(lane_bits(~(load(floats + key) <= floor))) << key;
   }
   return set;
 }
@@ -57,6 +57,7 @@ struct alignas(64) TileMask {
   // The two halves of each query's KeySet, valid for keys that only some queries see.
   std::uint32_t halves[2][kTile];
   KeySet seen_by_any, seen_by_all;
+  float bias_floor;  // a bias from here down removes its key
 
   KeySet scan(const Head& head, Index first_query, int queries, Index first_key) {
     const Index last_query = first_query + queries - 1;
@@ -70,7 +71,9 @@ struct alignas(64) TileMask {
     const Matrix mask_rows = head.mask.from(first_query, first_key);
     const Matrix bias_rows = head.bias.from(first_query, first_key);
     if (mask_rows && !mask_rows.row_stride) seen_by_any &= true_keys(mask_rows, keys);
-    if (bias_rows && !bias_rows.row_stride) seen_by_any &= read_bias(bias_rows, keys, bias);
+    if (bias_rows && !bias_rows.row_stride) {
+      seen_by_any &= read_bias(bias_rows, keys, bias, bias_floor);
+    }
     const KeySet candidates = seen_by_all = seen_by_any;
     const bool window_cuts = candidates & ~window(last_query, first_query);
     if (!candidates || !(window_cuts || mask_rows.row_stride || bias_rows.row_stride)) {
@@ -82,7 +85,9 @@ struct alignas(64) TileMask {
       KeySet seen = candidates;
       if (window_cuts) seen &= window(first_query + i, first_query + i);
       if (mask_rows.row_stride) seen &= true_keys(mask_rows.from(i), keys);
-      if (bias_rows.row_stride) seen &= read_bias(bias_rows.from(i), keys, bias + i * kTile);
+      if (bias_rows.row_stride) {
+        seen &= read_bias(bias_rows.from(i), keys, bias + i * kTile, bias_floor);
+      }
       halves[0][i] = seen, halves[1][i] = seen >> 32;
       any |= seen, all &= seen;
     }

@@ -5,56 +5,15 @@
 #pragma once
 
 #include "attention/mask.h"
-#include "matmul/packing.h"
+#include "attention/products.h"
+#include "attention/query_block.h"
 #include "simd/dropout.h"
 #include "simd/threads.h"
 #include "simd/vector_math.h"
 
 namespace ff::FF_ISA {
 
-constexpr Index kTileStride = padded_stride(kTile);
-constexpr Index kTileFloats = kTile * kTileStride;
 static_assert(KeySpan::kStep == kDraws);
-
-// Queries [first, end) of one head.
-struct QueryBlock {
-  Head head;
-  Index first, end;
-
-  Index rows() const { return end - first; }
-  int tiles() const { return ceil_div(rows(), kTile); }
-
-  // The blocks of sums in this many products with the keys, less some for what masks may skip.
-  Index prefetch_steps(int products) const {
-    const Index across = ceil_div(head.problem.query.size[3], kBlockColumns);
-    return products * (rows() / kBlockRows) * across * ceil_div(head.sequence.keys, kTile) * 3 / 4;
-  }
-  void prefetch(const Tensor& t, Prefetcher& ahead) const {
-    ahead.add(head.query_rows(t, first), rows(), t.size[3]);
-  }
-  // Only the first keys: past them, there is enough arithmetic to each row to hide its load.
-  void prefetch_keys(const Tensor& t, Prefetcher& ahead) const {
-    ahead.add(head.key_rows(t), std::min<Index>(head.sequence.keys, 4 * kTile), t.size[3]);
-  }
-};
-
-struct QueryTile {
-  Index first;
-  int count;
-
-  QueryTile(const QueryBlock& block, int t)
-      : first(block.first + t * kTile), count(std::min<Index>(kTile, block.end - first)) {}
-};
-
-// Scans each tile of the block against one tile of keys, and returns the keys that any query sees.
-inline KeySet scan_block(const QueryBlock& block, Index first_key, TileMask* masks) {
-  KeySet seen = 0;
-  for (int t = 0; t < block.tiles(); ++t) {
-    const QueryTile tile(block, t);
-    seen |= masks[t].scan(block.head, tile.first, tile.count, first_key);
-  }
-  return seen;
-}
 
 // A tile of keys or values, packed for one kind of product. Keys that nobody sees become zeros,
 // because a weight of zero would not cancel a NaN.
@@ -185,16 +144,16 @@ inline void apply_mask(const TileMask& mask, KeySpan span, int queries, float* s
 
 // Fills rows [span.begin, span.padded_end()) of `scores`. With a soft cap, `cap_slopes` takes its
 // derivative, unless it is null.
-template <class Math>
+template <class Products, class Keys>
 void compute_scores(const Head& head, const TileMask& mask, QueryTile tile, Index first_key,
-                    const KeyTile<Math, Sum::kOverColumns>& keys, Right queries, float* scores,
-                    float* cap_slopes, Prefetcher& ahead) {
+                    const Keys& keys, Right queries, float* scores, float* cap_slopes,
+                    Products& products) {
   const AttentionProblem& p = head.problem;
   const KeySpan span(mask.seen_by_any);
   const float cap = p.softcap;
-  multiply<Math>(
+  products.multiply(
       keys.left(span.begin), queries, span.size(), tile.count, p.query.size[3],
-      Assign{scores + span.begin * kTileStride, kTileStride, cap ? p.scale / cap : p.scale}, ahead);
+      Assign{scores + span.begin * kTileStride, kTileStride, cap ? p.scale / cap : p.scale});
   if (cap) {
     for_each_score(scores, span, tile.count, [&](float* score, int, int) FF_LAMBDA {
       const Vec squashed = tanh(load(score));

@@ -10,6 +10,10 @@
 #include "matmul/packing.h"
 #include "simd/threads.h"
 
+#if defined(FF_AMX)
+#include "amx/product.h"
+#endif
+
 namespace ff::FF_ISA {
 namespace {
 
@@ -83,8 +87,10 @@ struct AddTo {
 // Each block of sums also fetches two of the six rows at `next`.
 template <class Math, int Rows>
 __attribute__((noinline)) void multiply_across(RowMajor a, const Matrix& next, Panels b,
-                                               Index columns, Index words, AddTo finish) {
+                                               Index columns, Index words, AddTo finish,
+                                               Prefetcher& ahead) {
   for (Index column = 0; column < columns; column += kBlockColumns) {
+    ahead.step();
     const AddTo block = finish.from(0, column);
     unroll<Rows * ceil_div(kBlockColumns, kLineFloats)>([&](auto i) FF_LAMBDA {
       const Index row = i % Rows, line = i / Rows * kLineFloats;
@@ -98,14 +104,60 @@ __attribute__((noinline)) void multiply_across(RowMajor a, const Matrix& next, P
   }
 }
 
+// How a strip of A's rows, which stays in the first-level cache, runs across the panels.
+template <class M>
+struct VectorStrips {
+  using Math = M;
+  static constexpr Index kRows = kBlockRows, kMostWords = kSlabDepth;
+  static constexpr Index kDepthStep = Math::kDepth;  // rows read in place must end on one
+  Prefetcher ahead;
+
+  // `next` has the rows of the following strip.
+  void multiply(RowMajor a, Index rows, Matrix next, Panels b, Index columns, Index depth,
+                AddTo finish) {
+    constexpr decltype(&multiply_across<Math, 1>) kByRows[] = {
+        multiply_across<Math, 1>, multiply_across<Math, 2>, multiply_across<Math, 3>,
+        multiply_across<Math, 4>, multiply_across<Math, 5>, multiply_across<Math, 6>};
+    static_assert(kRows == 6);
+    kByRows[rows - 1](a, next, b, columns, ceil_div(depth, Math::kDepth), finish, ahead);
+  }
+};
+
+#if defined(FF_AMX)
+struct AmxStrips {
+  using Math = PairMath;
+  static constexpr Index kRows = amx::kBlockSide, kMostWords = 256;  // 32 KB of a cache of 48
+  static constexpr Index kDepthStep = amx::kSide * Math::kDepth;
+  amx::Lease lease;
+  Prefetcher ahead;
+
+  void multiply(RowMajor a, Index rows, Matrix, Panels b, Index columns, Index depth,
+                AddTo finish) {
+    const Index words = ceil_div(depth, Math::kDepth);
+    for (Index column = 0; column < columns; column += amx::kBlockSide) {
+      const AddTo to = finish.from(0, column);
+      const amx::Product block = {{a.words, a.stride},
+                                  {b(0, column), kBlockColumns},
+                                  {to.addend, to.addend_stride},
+                                  {to.c, to.stride},
+                                  rows,
+                                  columns - column,
+                                  words};
+      amx::multiply_block<true>(block, 0, 0, ahead);
+    }
+  }
+};
+#endif
+
 bool has_contiguous_rows(const Tensor& t) { return t.stride[1] == 1; }
 
 // The rows must consist of whole words. Those that lie a multiple of 4 KB apart compete for the
 // same sets of the first-level cache.
-template <class Math>
+template <class Strips>
 bool is_usable_in_place(Matrix a, Index depth) {
   const Index bytes_apart = a.row_stride * size_of(a.dtype);
-  return size_of(a.dtype) * Math::kDepth == sizeof(float) && depth % Math::kDepth == 0 &&
+  return size_of(a.dtype) * Strips::Math::kDepth == sizeof(float) &&
+         depth % Strips::kDepthStep == 0 &&
          (reinterpret_cast<std::uintptr_t>(a.data) | bytes_apart) % sizeof(float) == 0 &&
          bytes_apart % 4096;
 }
@@ -118,7 +170,7 @@ struct Rectangle {
 
 // The first rectangle of the cut with the least packing, among those that give every thread the
 // same number of tasks.
-Rectangle choose_grid(Index rows, Index columns, int threads) {
+Rectangle choose_grid(Index rows, Index columns, Index strip_rows, int threads) {
   const Index fewest_down = ceil_div(rows, kMostTaskRows);
   const Index fewest_across = ceil_div(columns, kMostTaskColumns);
   constexpr double kPackingCost = kLanes;  // multiply-adds per element packed
@@ -126,7 +178,7 @@ Rectangle choose_grid(Index rows, Index columns, int threads) {
   double least = HUGE_VAL;
   for (Index down = fewest_down; down < fewest_down + threads; ++down) {
     for (Index across = fewest_across; across < fewest_across + threads; ++across) {
-      const Rectangle cell = {0, round_up(ceil_div(rows, down), kBlockRows), 0,
+      const Rectangle cell = {0, round_up(ceil_div(rows, down), strip_rows), 0,
                               round_up(ceil_div(columns, across), kBlockColumns)};
       const double cost = ceil_div(down * across, threads) *
                           (cell.area() + kPackingCost * (cell.rows + cell.columns));
@@ -140,8 +192,9 @@ Rectangle choose_grid(Index rows, Index columns, int threads) {
 // The cut does not change the order of any sum.
 class Tasks {
  public:
-  Tasks(const MatmulProblem& p, Rectangle cell, int threads)
+  Tasks(const MatmulProblem& p, Rectangle cell, Index strip_rows, int threads)
       : threads_(threads),
+        strip_rows_(strip_rows),
         shrinks_(threads > 1 && has_contiguous_rows(p.a)),  // or each half would pack A again
         depth_(p.a.size[1]),
         area_left_(p.a.size[0] * p.b.size[1]) {
@@ -168,7 +221,7 @@ class Tasks {
       const Index half = round_up(r.columns / 2, step);
       add({r.row, r.rows, r.column, half}), add({r.row, r.rows, r.column + half, r.columns - half});
     } else if (is_large && r.rows >= 2 * kFewestRows) {
-      const Index half = round_up(r.rows / 2, kBlockRows);
+      const Index half = round_up(r.rows / 2, strip_rows_);
       add({r.row, half, r.column, r.columns});
       add({r.row + half, r.rows - half, r.column, r.columns});
     } else {
@@ -177,19 +230,23 @@ class Tasks {
   }
 
   const int threads_;
+  const Index strip_rows_;
   const bool shrinks_;
   const Index depth_;
   Index area_left_;
   std::vector<Rectangle> list_;
 };
 
-template <class Math>
+template <class Strips>
 class Worker {
+  using Math = typename Strips::Math;
+  static constexpr Index kRows = Strips::kRows;
+
  public:
   Worker(const MatmulProblem& p, const Tensor& out, Rectangle largest)
       : p_(p),
         out_(out),
-        slabs_(ceil_div(p.a.size[1], kSlabDepth * Math::kDepth)),
+        slabs_(ceil_div(p.a.size[1], Strips::kMostWords * Math::kDepth)),
         // Sums are formed in the output itself where whole blocks of floats fit it.
         direct_(out.dtype == DType::kFloat32),
         sums_stride_(padded_stride(direct_ ? kBlockColumns : largest.columns)),
@@ -200,7 +257,7 @@ class Worker {
 
   void run(Rectangle task) {
     const Index row = task.row, rows = task.rows, column = task.column, columns = task.columns;
-    const Matrix out = out_.from(row, column);
+    const Matrix out = out_.from(row, column), b = Matrix(p_.b).from(0, column);
     const Index direct = direct_ ? columns / kBlockColumns * kBlockColumns : 0;
     zero(bias_, round_up(columns, kBlockColumns));
     if (p_.bias) read_row(Matrix(p_.bias).transposed().from(0, column), columns, bias_);
@@ -224,7 +281,13 @@ class Worker {
         for (Index j = first; j < end; j += kPackedColumns) {
           const Index width = std::min(kPackedColumns, end - j);
           float* const c = sums.words ? sums(0, j - first) : nullptr;
-          pack_panels(Matrix(p_.b).from(k, column + j), depth, width);
+          pack_panels(b.from(k, j), depth, width);
+          // Weights come from main memory, so the next block of B is fetched during this one.
+          const bool wraps = j + width == columns;
+          const Index next_k = wraps ? k + depth : k, next_j = wraps ? 0 : j + width;
+          strips_.ahead.restart(rows / kRows * (width / kBlockColumns));
+          strips_.ahead.add(b.from(next_k, next_j), std::min(depth, total_depth - next_k),
+                            std::min(kPackedColumns, columns - next_j));
           multiply_slab(a, rows, width, depth,
                         {c, sums.stride, starts ? bias_ + j : c, starts ? 0 : sums.stride},
                         result.from(0, j));
@@ -254,13 +317,9 @@ class Worker {
 
   // With a `result`, the sums are final. They go there instead, by way of a strip in the cache.
   void multiply_slab(Matrix a, Index rows, Index columns, Index depth, AddTo sums, Matrix result) {
-    constexpr decltype(&multiply_across<Math, 1>) kByRows[] = {
-        multiply_across<Math, 1>, multiply_across<Math, 2>, multiply_across<Math, 3>,
-        multiply_across<Math, 4>, multiply_across<Math, 5>, multiply_across<Math, 6>};
-    static_assert(kBlockRows == 6);
-    const bool in_place = a_ || is_usable_in_place<Math>(a, depth);
-    for (Index row = 0; row < rows; row += kBlockRows) {
-      const Index count = std::min<Index>(kBlockRows, rows - row);
+    const bool in_place = a_ || is_usable_in_place<Strips>(a, depth);
+    for (Index row = 0; row < rows; row += kRows) {
+      const Index count = std::min(kRows, rows - row);
       RowMajor left = {copied_rows_, kSlabStride};
       if (in_place) {
         left = {reinterpret_cast<float*>(a.from(row).data),
@@ -272,8 +331,8 @@ class Worker {
                                ? AddTo{strip_, kStripStride, sums.addend + row * sums.addend_stride,
                                        sums.addend_stride}
                                : sums.from(row, 0);
-      const Matrix next = a.from(row + 2 * kBlockRows <= rows ? row + kBlockRows : 0);
-      kByRows[count - 1](left, next, {b_}, columns, ceil_div(depth, Math::kDepth), finish);
+      const Matrix next = a.from(row + 2 * kRows <= rows ? row + kRows : 0);
+      strips_.multiply(left, count, next, {b_}, columns, depth, finish);
       if (result) write_rows(strip_, kStripStride, count, columns, 1, result.from(row));
     }
   }
@@ -285,10 +344,20 @@ class Worker {
   const Index slabs_;
   const bool direct_;
   const Index sums_stride_;
+  Strips strips_;
   Buffer<> a_, b_, bias_, sums_;
-  alignas(kCacheLine) float copied_rows_[kBlockRows * kSlabStride],
-      strip_[kBlockRows * kStripStride];
+  alignas(kCacheLine) float copied_rows_[kRows * kSlabStride], strip_[kRows * kStripStride];
 };
+
+template <class Strips>
+void run_rectangles(const MatmulProblem& p, const Tensor& out, int threads) {
+  const Rectangle cell = choose_grid(out.size[0], out.size[1], Strips::kRows, threads);
+  const Tasks tasks(p, cell, Strips::kRows, threads);
+  run_tasks(tasks.count(), threads, [&] {
+    return
+        [&, worker = Worker<Strips>(p, out, cell)](Index task) mutable { worker.run(tasks[task]); };
+  });
+}
 
 }  // namespace
 
@@ -297,15 +366,11 @@ void matmul(const MatmulProblem& p, const Tensor& out, int threads) {
   const Index rows = out.size[0], columns = out.size[1];
   threads = threads_for(double(rows + kLanes) * columns * p.a.size[1], threads);
   if (has_few_rows(p, out)) return matmul_few_rows(p, out, threads);
-  const Rectangle cell = choose_grid(rows, columns, threads);
-  const Tasks tasks(p, cell, threads);
-  with_math(p.a.dtype, [&](auto math) {
-    run_tasks(tasks.count(), threads, [&] {
-      return [&, worker = Worker<decltype(math)>(p, out, cell)](Index task) mutable {
-        worker.run(tasks[task]);
-      };
-    });
-  });
+#if defined(FF_AMX)
+  if (p.amx && p.a.dtype == DType::kBFloat16) return run_rectangles<AmxStrips>(p, out, threads);
+#endif
+  with_math(p.a.dtype,
+            [&](auto math) { run_rectangles<VectorStrips<decltype(math)>>(p, out, threads); });
 }
 
 }  // namespace ff::FF_ISA

@@ -112,6 +112,17 @@ __attribute__((noinline)) void pack_transposed(Matrix source, Index rows, Index 
   });
 }
 
+// Most of the time to compile attention and matmul would go into these, so packing.cpp has them.
+#define FF_PACKING(prefix, Math, Axis)                                        \
+  prefix template void pack<Math, Sum::Axis>(Matrix, Index, Index, RowMajor); \
+  prefix template void pack_transposed<Math, Sum::Axis>(Matrix, Index, Index, RowMajor);
+FF_PACKING(extern, FloatMath, kOverColumns)
+FF_PACKING(extern, FloatMath, kOverRows)
+#if defined(FF_PAIRS)
+FF_PACKING(extern, PairMath, kOverColumns)
+FF_PACKING(extern, PairMath, kOverRows)
+#endif
+
 // Makes one row of the source count as zeros in what `pack` wrote.
 template <class Math, Sum Axis>
 void clear_packed_row(RowMajor packed, Index row, Index columns) {
@@ -122,18 +133,6 @@ void clear_packed_row(RowMajor packed, Index row, Index columns) {
     }
   } else {
     std::fill_n(packed(row, 0), ceil_div(columns, Math::kDepth), 0.0f);
-  }
-}
-
-// A tile of floats as an operand: the tile itself, or its pairs written to `spare`.
-template <class Math, Sum Axis>
-const float* as_operand(RowMajor tile, Index rows, Index columns, float* spare) {
-  if constexpr (Math::kDepth == 1) {
-    return tile.words;
-  } else {
-    pack<Math, Axis>({tile.words, tile.stride}, rows, round_up(columns, kLanes),
-                     {spare, tile.stride});
-    return spare;
   }
 }
 

@@ -15,6 +15,7 @@ struct FloatMath {
 };
 
 #if defined(__AVX512BF16__) || defined(FF_EMULATE_AVX512)
+#define FF_PAIRS
 struct PairMath {
   static constexpr int kDepth = 2;
 

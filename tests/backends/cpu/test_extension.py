@@ -23,7 +23,8 @@ def test_the_best_instruction_set_comes_first():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2"}
     expected = [name for name, flag in needs.items() if flag in flags]
-    assert cpu.BACKEND.instruction_sets == (*expected, "portable")
+    untimed = [("amx",), ()] if "amx_bf16" in flags else [()]  # an older compiler builds none
+    assert cpu.BACKEND.instruction_sets in [(*expected, "portable", *last) for last in untimed]
 
 
 def test_the_environment_names_an_instruction_set(monkeypatch):

@@ -77,7 +77,7 @@ def test_pairs_never_reach_beside_a_row(cpu, columns, row_stride):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("columns", [80, 83])
 def test_pairs_round_an_fp32_operand_as_a_cast_does(cpu, layout, columns):
-    if BACKEND.instruction_set not in ("avx512_bf16", "avx512_emulated"):
+    if BACKEND.instruction_set not in ("avx512_bf16", "avx512_emulated", "amx", "amx_emulated"):
         pytest.skip("this build multiplies no pairs")
     a, b = cpu.randn(9, 71, grad=False).bfloat16(), cpu.randn(71, columns, grad=False)
     b[:, ::2] = (b[:, ::2].view(torch.int32) & ~0xFFFF | 0x8000).view(torch.float32)  # ties
