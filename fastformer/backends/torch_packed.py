@@ -76,8 +76,9 @@ def attention(inputs: Inputs, options: Options, name: Route) -> Tensor:
         return _on_padded_rows(sdpa.with_repeated_heads(inputs), options, queries, keys)
     # Selecting stops what the kernel leaves in the other rows of a gradient, and aligns the rest.
     pairs = zip(inputs[:3], (queries, keys, keys), strict=True)
-    tensors = [tensor.where(side.is_used, 0).contiguous() for tensor, side in pairs]
-    return _forward(name, Inputs(*tensors), options, queries, keys)[0].where(queries.is_used, 0)
+    query, key, value = (tensor.where(side.is_used, 0).contiguous() for tensor, side in pairs)
+    out = _forward(name, Inputs(query, key, value), options, queries, keys)[0]
+    return out.where(queries.is_used, 0)
 
 
 class Plan(contract.Plan):

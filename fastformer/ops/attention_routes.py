@@ -1,5 +1,6 @@
 """Decides what runs a checked attention call: our kernels, torch's, or the plain formula."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -182,12 +183,11 @@ def _dense_rival(request: Request, job: Job, example: Inputs) -> Rival | None:
 
     if request.given or request.heads != request.key_heads:
         return Rival("sdpa", lambda *fields: sdpa.guarded(Inputs(*fields), options, is_grouped))
-    rate, is_causal, scale = options.dropout_p, options.window_right == 0, options.scale
-
-    def bare(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-        return F.scaled_dot_product_attention(query, key, value, None, rate, is_causal, scale=scale)
-
-    return Rival("sdpa", bare)
+    attend: Attend = F.scaled_dot_product_attention
+    rate, is_causal = options.dropout_p, options.window_right == 0
+    if options.scale != 1 / math.sqrt(request.key_size):  # torch is slow to parse a keyword
+        attend = partial(attend, scale=options.scale)
+    return Rival("sdpa", lambda q, k, v, *_: attend(q, k, v, None, rate, is_causal))
 
 
 def _has_efficient_kernel(kind: Kind, architecture: int) -> bool:

@@ -20,10 +20,8 @@ Run = TypeVar("Run", bound=Callable[..., Any])
 PLAIN_TENSORS = frozenset((Tensor, Parameter))
 _CONSTANTS = frozenset((type(None), bool, int, float, str, Bound))
 _facts = attrgetter("shape", "dtype", "device", "requires_grad")
-_is_grad_enabled, _has_flash = torch.is_grad_enabled, torch._C._get_flash_sdp_enabled
-_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_storage, _offset = Tensor.untyped_storage, Tensor.storage_offset
-_bytes = torch._C.StorageBase.nbytes  # type: ignore[attr-defined]
+_has_flash = torch._C._get_flash_sdp_enabled
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _Repeat(NamedTuple):
@@ -33,13 +31,14 @@ class _Repeat(NamedTuple):
     """
 
     run: Any
-    types: tuple[type, ...]  # of the tensors and the options
+    types: list[type]  # of the tensors and the options
     options: tuple[Any, ...]
     pick: Callable[[tuple[Any, ...]], Any]  # the tensors that are not None
     # Compares shapes, strides, dtypes and dispatch keys. The thread's own keys count, and they
     # show autocast, modes, transforms and the tracer.
     are_alike: Callable[..., bool]
-    state: tuple[Any, ...]
+    memory: list[tuple[int, int, int]]  # each tensor's place, its storage's bytes and its offset
+    is_grad_enabled: bool
 
 
 _checked: plans.Cache[tuple[Any, _Repeat | None]] = plans.Cache()
@@ -51,15 +50,20 @@ def checked(check: Callable[..., Run], tensors: tuple[Any, ...], options: tuple[
 
     It is kept for later calls if `eager`: the tensors are plain, and only autograd is watching.
     """
-    if not is_dynamo_compiling() and (latest := _latest.get(check)):
-        run, types, same_options, pick, are_alike, state = latest
+    if not is_dynamo_compiling() and (latest := _latest.get(check)) and _is_usual_state():
+        run, types, same_options, pick, are_alike, memory, is_grad_enabled = latest
         if (
-            (*map(type, tensors + options),) == types
+            [*map(type, tensors + options)] == types
             and options == same_options
-            and are_alike(*(given := pick(tensors)))
-            and _state(given) == state
+            and torch.is_grad_enabled() is is_grad_enabled
+            and are_alike(*pick(tensors))
         ):
-            return run
+            for place, size, offset in memory:
+                t = tensors[place]
+                if t.untyped_storage().nbytes() != size or t.storage_offset() != offset:
+                    break
+            else:
+                return run
 
     signature = None if watcher() else _signature(check, tensors, options)
     if signature is None:
@@ -73,28 +77,25 @@ def checked(check: Callable[..., Run], tensors: tuple[Any, ...], options: tuple[
 
 
 def _repeat(run: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Repeat | None:
-    """None where more settings count than `_state` holds."""
-    is_usual = tensors[0].is_cpu and choice.hands_over() and _has_flash()
-    if not is_usual or torch._C._is_any_autocast_enabled():
+    if not (tensors[0].is_cpu and _is_usual_state()) or torch._C._is_any_autocast_enabled():
         return None
-    places = [place for place, tensor in enumerate(tensors) if tensor is not None]
-    pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
-    guards = TensorGuards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    types = tuple(map(type, tensors + options))
-    return _Repeat(run, types, options, pick, guards.check, _state(pick(tensors)))
+    given = {place: tensor for place, tensor in enumerate(tensors) if tensor is not None}
+    pick = itemgetter(*given) if len(given) > 1 else itemgetter(slice(1))
+    guards = TensorGuards(*given.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    memory = [(i, t.untyped_storage().nbytes(), t.storage_offset()) for i, t in given.items()]
+    types = [*map(type, tensors + options)]
+    return _Repeat(run, types, options, pick, guards.check, memory, torch.is_grad_enabled())
 
 
-def _state(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
+def _is_usual_state() -> bool:
+    """Nothing here calls a function written in Python."""
     return (
-        _is_grad_enabled(),
-        _has_flash(),
-        _hooks(True) is None,
-        forward_ad._current_level,
-        not tracing.open_traces,
-        choice.setting.name,
-        choice.setting.hands_over,
-        *map(_bytes, map(_storage, tensors)),
-        *map(_offset, tensors),
+        choice.setting.name == "auto"
+        and choice.setting.hands_over
+        and not tracing.open_traces
+        and forward_ad._current_level < 0
+        and _has_flash()
+        and _saved_tensor_hooks(True) is None
     )
 
 

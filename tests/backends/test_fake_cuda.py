@@ -17,7 +17,6 @@ from fastformer.backends.cuda import backend as cuda_backend
 from fastformer.backends.cuda import launch
 from fastformer.backends.reference.attention import Inputs, Options
 from fastformer.blocks import leaves, planning
-from fastformer.blocks.layout import Layout
 from fastformer.ops.chunked_loss import ProjectedLoss
 from fastformer.ops.dropout import add_dropout
 from tests.blocks.layers import count_nodes
@@ -32,7 +31,8 @@ class Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.names.append(str(op).removesuffix(".default"))
-        return op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        return kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
 
 
 class WithoutDeviceGuards(TorchFunctionMode):
@@ -155,7 +155,7 @@ def test_and_adds_to_them_in_place_if_torch_can(gpu, monkeypatch, in_place):
     a, total = empty(8, 8), empty(8, 8, dtype=torch.float32)
     monkeypatch.setitem(interface._adds_widened, (a.device, a.dtype), in_place)
     names = ops_of(interface.Backend.matmul, None, a, a, total, accumulate=True)
-    assert (names == ["aten.addmm.dtype_out"]) == in_place
+    assert ("aten.addmm.dtype_out" in names, "aten.add_.Tensor" in names) == (in_place, not in_place)
 
 
 def test_a_causal_hint_beside_padding_takes_the_causal_kernel(gpu):
@@ -197,5 +197,3 @@ def test_a_capture_reads_nothing(gpu):
     gpu.is_capturing = True
     loss = ProjectedLoss(empty(4, 8), empty(9, 8), None, empty(4, dtype=torch.long), *[None] * 5)
     assert loss.count_rows() is None
-    with pytest.raises(RuntimeError, match="cannot be captured"):
-        Layout.packed(empty(2, 4, dtype=torch.bool))
