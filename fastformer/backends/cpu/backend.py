@@ -19,6 +19,7 @@ from fastformer.backends.interface import Backend, Job, Kind
 # With fewer rows than this, packing the weights costs more than our product gains.
 _FEWEST_PACKED_ROWS = 16
 _FEWEST_IN_HUGE_PAGES = 2**19  # elements
+_MOST_TILE_ROWS = 512  # oneDNN has tiles too, and should win once its fixed cost is spread
 _FEWEST_ROWS = 2  # for weights that it reads in place
 
 
@@ -31,7 +32,7 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self._builds: dict[str, Any] = {}
         self.kernels: Any = None
-        self._name = "none"
+        self._name, self._has_tiles = "none", False
         try:
             self.extension = importlib.import_module("fastformer._cpu")
         except ImportError as error:
@@ -43,7 +44,7 @@ class CpuBackend(Backend):
 
     @property
     def instruction_sets(self) -> tuple[str, ...]:
-        """Those that this CPU runs, best first."""
+        """Those that this CPU runs: the best first, and `amx`, which is untimed, last."""
         return tuple(self._builds)
 
     @property
@@ -60,7 +61,8 @@ class CpuBackend(Backend):
         self._name, self.kernels = name, self._builds[name]
         # MKL is at its best only on Intel's processors, where torch may also have AMX.
         self._beats_mkl = name != "portable" and self.extension.is_amd()
-        self.rounds_weights = name == "avx512_bf16" and self.extension.is_amd()
+        self._has_tiles = name.startswith("amx")
+        self.rounds_weights = self._has_tiles or (name == "avx512_bf16" and self.extension.is_amd())
 
     def refusal(self, kind: Kind) -> str | None:
         if kind.device.type != "cpu":
@@ -103,7 +105,8 @@ class CpuBackend(Backend):
         if dtype != b.dtype or (full_range and dtype == torch.float16 != out.dtype):
             return 0
         if dtype == torch.bfloat16 and self.rounds_weights:
-            return _FEWEST_PACKED_ROWS
+            is_onednns = self._has_tiles and out.dtype == dtype and out.shape[0] > _MOST_TILE_ROWS
+            return math.inf if is_onednns else _FEWEST_PACKED_ROWS
         return math.inf if _has_half_products(dtype, self.instruction_sets[0]) else 0
 
     def column_sums(self, matrix: Tensor, sums: Tensor) -> None:
