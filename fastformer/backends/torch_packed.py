@@ -232,8 +232,10 @@ def _mask(o: Options) -> int:
 
 
 def _summed(grad: Tensor, like: Tensor) -> Tensor:
-    """Over the query heads that share a key head."""
-    return grad if grad.shape == like.shape else grad.unflatten(1, (like.shape[1], -1)).sum(2)
+    """Over the query heads that share a key head. CUDA's autocast leaves a named dtype alone."""
+    if grad.shape == like.shape:
+        return grad
+    return grad.unflatten(1, (like.shape[1], -1)).sum(2, dtype=grad.dtype)
 
 
 def _on_padded_rows(inputs: Inputs, options: Options, queries: _Side, keys: _Side) -> Tensor:

@@ -139,6 +139,8 @@ def contest(
             for each in example[3:]
         )
         inputs = Inputs._make((*heads, *others))
+        if shares_offsets:  # which spares torch's route half of its small ops
+            inputs = inputs._replace(cu_seqlens_k=inputs.cu_seqlens_q)
         return on_kernels(True, kind.op, chosen.backend, request, inputs), rival.attend, inputs
 
     saving = 0.0 if least_saving is None else least_saving(rival)

@@ -155,7 +155,10 @@ def test_and_adds_to_them_in_place_if_torch_can(gpu, monkeypatch, in_place):
     a, total = empty(8, 8), empty(8, 8, dtype=torch.float32)
     monkeypatch.setitem(interface._adds_widened, (a.device, a.dtype), in_place)
     names = ops_of(interface.Backend.matmul, None, a, a, total, accumulate=True)
-    assert ("aten.addmm.dtype_out" in names, "aten.add_.Tensor" in names) == (in_place, not in_place)
+    assert ("aten.addmm.dtype_out" in names, "aten.add_.Tensor" in names) == (
+        in_place,
+        not in_place,
+    )
 
 
 def test_a_causal_hint_beside_padding_takes_the_causal_kernel(gpu):
@@ -186,6 +189,11 @@ def test_the_node_leaves_such_a_post_norm_to_the_composed_ops(monkeypatch, norm_
     monkeypatch.setattr(planning, "autocast_widens", lambda x, centred: True)
     layer = ff.nn.TransformerEncoderLayer(16, 2, 16, norm_first=norm_first)
     assert count_nodes(layer(torch.randn(5, 3, 16))) == nodes
+
+
+def test_a_backward_pass_under_autocast_sums_grouped_heads_in_their_dtype(gpu):
+    torch.set_autocast_enabled("cuda", True)
+    assert torch_packed._summed(empty(5, 4, 8), empty(5, 2, 8)).dtype == torch.float16
 
 
 def test_dropout_alone_is_one_launch_of_torchs(gpu):

@@ -118,6 +118,13 @@ def test_which_kernel_can_take_a_call(card, architecture, changes, expected):
     assert torch_packed.route(request, inputs, get("shares", True)) == expected
 
 
+def test_the_race_shares_offsets_as_the_call_does(card):
+    with mock.patch.object(torch_packed, "attention", wraps=torch_packed.attention) as attention:
+        ff.packed_attention(*tokens(), torch.tensor(OFFSETS))
+    raced, real = (call.args[0] for call in attention.call_args_list)
+    assert raced.cu_seqlens_k is raced.cu_seqlens_q is not real.cu_seqlens_q
+
+
 def test_a_kernel_of_torchs_that_fails_its_check_is_left_alone(card, monkeypatch):
     monkeypatch.setattr(first_use, "_verdicts", {})
     monkeypatch.setattr(torch_packed, "_flash_options", lambda options: {"scale": 1.0})
