@@ -2,10 +2,13 @@
 
 pytest tests/ops                          every back end that this machine can run
 pytest tests/ops --backend cpu -k avx2    one back end, one instruction set
-FASTFORMER_CUDA_EMULATE=sm_60 pytest tests/ops --backend cuda -m core
-TRITON_INTERPRET=1 pytest tests/ops --backend triton
+pytest tests/ops --backend cuda --ptx sm_60
+
+docs/testing.md describes the options and the markers.
 """
 
+import dataclasses
+import gc
 import math
 from contextlib import nullcontext
 from functools import partial
@@ -18,23 +21,23 @@ from torch.overrides import TorchFunctionMode
 import fastformer as ff
 from fastformer.backends import plans
 from fastformer.backends.choice import kernels, kernels_first
+from fastformer.backends.cuda.cards import parse_architecture
 from fastformer.ops import direct
 from fastformer.ops.operator import Operator
 from tests import targets
+from tests.ptx import cards
 
 pytest.register_assert_rewrite("tests.accuracy")
 
 MARKERS = (
-    "core: a small subset that touches every kernel path, for sanitizer and thread-order reruns",
-    "large: skipped in the CUDA emulator and Triton's interpreter, unless --large is given",
+    "core: a small subset that touches every kernel path, for the costly simulations",
+    "large: skipped where a GPU is simulated, unless --large is given",
     "framework: tests the op layer within torch, so one CPU instruction set is enough; also large",
     "kernels: a promise of the kernels that the reference does not make",
     "gpu: needs a real card",
     "hands_over: `auto` gives calls to torch where that is faster, as it does for users",
     "thorough: a simulated or sanitized suite, or a sweep of compilations; needs --thorough",
 )
-# Each test in these files runs a whole suite in another process.
-LONG_FILES = ("test_sanitizers.py", "test_suite.py", "test_interpreted.py")
 
 
 def pytest_addoption(parser):
@@ -49,9 +52,15 @@ def pytest_addoption(parser):
         help="run only the tests that take the `backend` fixture, on this back end; repeatable",
     )
     parser.addoption(
+        "--ptx",
+        type=parse_architecture,
+        metavar="sm_NN",
+        help="compile the GPU back end that --backend names, and interpret its PTX on the CPU",
+    )
+    parser.addoption(
         "--large",
         action="store_true",
-        help="run tests marked large or framework in the emulator and the interpreter too",
+        help="run tests marked large or framework where a GPU is simulated too",
     )
 
 
@@ -60,6 +69,29 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
     if config.getoption("dist", None) == "load":  # what -n implies; it never takes a test back
         config.option.dist = "worksteal"
+    if targets.is_simulated("triton") and not targets.why_unavailable("triton"):
+        _interpret_without_overflow_checks()
+    if architecture := config.getoption("ptx"):
+        _interpret_ptx(config, config.getoption("backend"), architecture)
+
+
+def _interpret_without_overflow_checks():
+    """As the kernels are compiled. They take a third of the time, and Triton drops the verdict."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _interpret_ptx(config, names, architecture):
+    if not names or not {"cuda", "triton"}.issuperset(names):
+        raise pytest.UsageError("--ptx needs --backend cuda or --backend triton")
+    if "triton" in names and (architecture < 80 or targets.is_simulated("triton")):
+        raise pytest.UsageError("Triton's PTX needs sm_80 or later, and no TRITON_INTERPRET")
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.setattr(targets, "on_ptx", names)
+    for name in names:
+        cards.install(patch, name, architecture)
 
 
 def pytest_generate_tests(metafunc):
@@ -94,16 +126,25 @@ def pytest_collection_modifyitems(config, items):
         _start_with_long_tests(items, config.workerinput["workercount"])
 
 
+def pytest_collection_finish(session):
+    gc.freeze()  # what has been imported stays, so no collection need look at it
+    session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
+
+
 def _start_with_long_tests(items, workers):
     """Each worker is dealt an equal run of tests. Short ones, left for last, even out the end."""
-    long, share = [item for item in items if item.path.name in LONG_FILES], len(items) // workers
-    items[:] = [item for item in items if item.path.name not in LONG_FILES]
+    long, share = [item for item in items if _is_thorough(item)], len(items) // workers
+    items[:] = [item for item in items if not _is_thorough(item)]
     for worker in range(workers):
         items[worker * share : worker * share] = long[worker::workers]
 
 
+def _is_thorough(item):
+    return item.get_closest_marker("thorough")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+    if _is_thorough(item) and not item.config.getoption("thorough"):
         pytest.skip("slow; --thorough runs it")
 
 
@@ -130,7 +171,7 @@ def backend(request, monkeypatch):
         pytest.skip(reason)
     is_large = marked("large") or marked("framework")
     if target.simulated and is_large and not request.config.getoption("large"):
-        pytest.skip("slow in the emulator or the interpreter; --large runs it")
+        pytest.skip("slow where a GPU is simulated; --large runs it")
     if target.instruction_set:
         monkeypatch.setattr(kernels("cpu"), "instruction_set", target.instruction_set)
     monkeypatch.setattr(Operator, "_run", _run_poisoned)

@@ -8,10 +8,13 @@ import torch
 
 NAMES = ("reference", "cpu", "cuda", "triton")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+on_ptx = []  # the back ends that --ptx applies to
 
 
 def is_simulated(name):
-    """Whether a GPU back end runs on CPU tensors, in the emulator or Triton's interpreter."""
+    """Whether a GPU back end runs on CPU tensors, in the emulator or an interpreter."""
+    if name in on_ptx:
+        return True
     if name == "cuda":
         return bool(os.environ.get("FASTFORMER_CUDA_EMULATE"))
     return name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"

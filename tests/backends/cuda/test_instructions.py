@@ -1,4 +1,4 @@
-"""The emulated instructions against their definitions, and against a card's where there is one."""
+"""The inline PTX against its definitions: emulated, interpreted, and on a card if there is one."""
 
 import math
 
@@ -8,15 +8,19 @@ import torch
 from fastformer.backends.cuda.launch import architecture
 from fastformer.backends.cuda.variant import ELEMENT_TYPES
 from tests.backends.cuda.probes import CPU, probe, run
+from tests.ptx import cards
 
 LANES = range(32)
 HALVES = [torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(params=["emulated", "card"])
-def device(request, emulate):
+@pytest.fixture(params=["emulated", "interpreted", "card"])
+def device(request, emulate, monkeypatch):
     emulate(75)
-    return CPU if request.param == "emulated" else request.getfixturevalue("card")
+    if request.param == "interpreted":
+        request.getfixturevalue("pascal_compiler")
+        cards.install(monkeypatch, "cuda", 75)
+    return request.getfixturevalue("card") if request.param == "card" else CPU
 
 
 @pytest.fixture
