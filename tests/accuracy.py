@@ -22,9 +22,14 @@ class Results(NamedTuple):
         return (*self.outputs, *self.grads.values())
 
 
+def reseed():
+    """`torch.manual_seed` formats a stack trace for each kind of GPU that is not in use."""
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(SEED)
+
+
 def run(function, *args, grad_outputs=None, **options):
     """Forward and backward. Incoming gradients are fixed noise unless given."""
-    torch.manual_seed(SEED)
+    reseed()
     outputs = function(*args, **options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     named = dict(enumerate(args)) | options

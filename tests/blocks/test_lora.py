@@ -11,13 +11,13 @@ from fastformer.blocks import frozen
 from tests.blocks.layers import build, count_nodes
 from tests.blocks.test_node import composed, leaves_of, results
 
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.kernels
 
 EVERY = "q|k|v|qkv|o|gate|up|gate_up|down|.*(query|key|value|dense)"
 
 
 def adapted(backend, name="llama", targets=EVERY, **options):
+    peft = pytest.importorskip("peft")  # which takes seconds, and most runs leave these tests out
     case = build(name, backend, 0.0)
     config = peft.LoraConfig(
         r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, **options

@@ -12,7 +12,7 @@ import torch
 import fastformer as ff
 from fastformer.backends.reference import attention, feed_forward
 from tests import oracle
-from tests.accuracy import SEED, check
+from tests.accuracy import check, reseed
 
 
 def cases(table, core=(), large=()):
@@ -92,7 +92,7 @@ def attention_keep(query, key, value, *cu_seqlens, dropout_p):
     for start in range(0, max(keys, 1), size):
         columns = identity[:, start : start + size]
         probe = (columns[:, None] if packed else columns).expand(value.shape).contiguous()
-        torch.manual_seed(SEED)
+        reseed()
         zeros = query.new_zeros(query.shape), key.new_zeros(key.shape)
         pieces.append(function(*zeros, probe, *cu_seqlens, dropout_p=dropout_p) != 0)
     keep = torch.cat(pieces, -1)[..., :keys]
@@ -101,28 +101,28 @@ def attention_keep(query, key, value, *cu_seqlens, dropout_p):
 
 @torch.no_grad()
 def layer_norm_keep(x, *_, dropout_p):
-    torch.manual_seed(SEED)
+    reseed()
     ones = x.new_ones(x.shape)
     return ff.add_layer_norm(ones, None, None, None, dropout_p=dropout_p, return_sum=True)[1] != 0
 
 
 @torch.no_grad()
 def feed_forward_keep(x, w1, *_, dropout_p):
-    torch.manual_seed(SEED)
+    reseed()
     ones = w1.new_ones(len(w1))
     return ff.feed_forward(x, w1 * 0, ones, ones.diag(), None, dropout_p=dropout_p) != 0
 
 
 @torch.no_grad()
 def rms_norm_keep(x, *_, dropout_p):
-    torch.manual_seed(SEED)
+    reseed()
     ones = x.new_ones(x.shape)
     return ff.add_rms_norm(ones, None, None, dropout_p=dropout_p, return_sum=True)[1] != 0
 
 
 @torch.no_grad()
 def gated_keep(x, w_gate, *_, dropout_p):
-    torch.manual_seed(SEED)
+    reseed()
     x, ones = x.new_ones(*x.shape[:-1], 1), w_gate.new_ones(len(w_gate), 1)
     return ff.gated_feed_forward(x, ones, ones, ones[:, 0].diag(), dropout_p=dropout_p) != 0
 

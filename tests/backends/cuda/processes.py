@@ -1,4 +1,4 @@
-"""Python in a process of its own, with or without AddressSanitizer."""
+"""Python or pytest in a process of its own, with or without AddressSanitizer."""
 
 import os
 import subprocess
@@ -44,9 +44,13 @@ def sanitizer_environment():
 
 
 def assert_tests_pass(*arguments, **environment):
-    """pytest succeeds when all is skipped, so some must pass. A sanitizer writes to stderr."""
-    options = ("-q", "-x", "--tb=short", "--capture=sys", "-p", "no:cacheprovider")
+    """Returns the output. A failure shows every test that failed, after their tracebacks."""
+    # A sanitizer writes to the real stderr.
+    options = ("-q", "-rfE", "--tb=short", "--capture=sys", "-p", "no:cacheprovider")
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # they take a second to import
     status, output = finish(start("-m", "pytest", *options, *arguments, **environment))
-    assert status == 0, output[-6000:]
-    assert " passed" in output.splitlines()[-1], output[-6000:]
+    # pytest succeeds when all is skipped.
+    if status or " passed" not in output.splitlines()[-1]:
+        tracebacks, _, summary = output.partition("short test summary info")
+        pytest.fail(f"{tracebacks[-20000:]}{summary}exit status {status}", pytrace=False)
+    return output

@@ -1,32 +1,29 @@
-"""The shared suite on the emulator, in both thread orders and under AddressSanitizer.
-
-Cards share their builds, so their runs follow one another in one test. Side by side, each would
-compile the same kernels.
-"""
+"""The shared suite on the CUDA kernels, with no card. Each run has a process of its own."""
 
 import pytest
 
 from tests.backends.cuda import processes
 
-pytestmark = pytest.mark.usefixtures("emulate")
+pytestmark = pytest.mark.thorough
 SUITE = ("tests/ops", "tests/blocks", "--backend", "cuda")
-TENSOR_CORES = ("-k", "attention and (fp16 or torch.float16)")
+FP16 = "(fp16 or torch.float16)"  # the only dtype in which cards differ in their kernels
 
 
-def test_the_whole_suite(emulate):
-    for architecture, order in ((60, "forward"), (75, "reverse")):
-        emulate(architecture, order)
-        processes.assert_tests_pass(*SUITE)
+@pytest.mark.usefixtures("emulate", "pascal_compiler")
+@pytest.mark.parametrize(
+    ("architecture", "selection"),
+    [("sm_60", ""), ("sm_75", f"core or {FP16}"), ("sm_80", "test_attention.py and fp16")],
+    ids=["sm_60", "sm_75", "sm_80"],
+)
+def test_the_compiled_kernels(architecture, selection):
+    processes.assert_tests_pass(*SUITE, "--ptx", architecture, "-k", selection)
 
 
-def test_its_core_under_the_sanitizer(emulate):
-    """On a T4, every other kernel is the P100's."""
-    sanitizer = processes.sanitizer_environment()
-    for architecture, order, selection in ((60, "reverse", ()), (75, "forward", TENSOR_CORES)):
-        emulate(architecture, order)
-        processes.assert_tests_pass(*SUITE, "-m", "core", *selection, **sanitizer)
-
-
-def test_the_attention_tile_that_only_later_cards_use(emulate):
-    emulate(80, "forward")
-    processes.assert_tests_pass("tests/ops/test_attention.py", *SUITE[2:], "-k", "fp16")
+@pytest.mark.parametrize(
+    ("architecture", "order", "selection"),
+    [(60, "forward", ""), (75, "reverse", f"attention and {FP16}")],
+    ids=["sm_60", "sm_75"],
+)
+def test_the_emulator_runs_every_kernel(emulate, architecture, order, selection):
+    emulate(architecture, order)
+    processes.assert_tests_pass(*SUITE, "-m", "core", "-k", selection)

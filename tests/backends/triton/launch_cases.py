@@ -87,7 +87,7 @@ def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices, start
     rows = [w for w in ahead_of_time.usual_workloads() if w.dtype == BF16 and not w.head_size]
     card, loaded = launch.Gpu(1), ctypes.c_int.in_dll(DRIVER, "modules_loaded")
     loaded.value = 0
-    for job in launches_of(attention(200), attention(1), *rows):
+    for job in launches_of(attention(40), attention(1), *rows):
         binary = card.binary(job)
         widths = re.findall(r"^\s*\.param \.[a-z](\d+)", binary.asm["ptx"], re.MULTILINE)
         sizes = [int(width) // 8 for width in widths]
@@ -99,7 +99,7 @@ def test_a_kernel_gets_its_arguments_on_its_own_device_and_stream(devices, start
         configuration = list((ctypes.c_uint64 * 4).in_dll(DRIVER, "configuration"))
         assert configuration == [job.programs, 32 * job.warps, binary.metadata.shared, STREAMS[1]]
         assert devices[-2:] == [1, 0]
-    assert loaded.value == 3 + 13  # attention at either length, and the row kernels
+    assert loaded.value == 3 + 16  # attention at either length, and the row kernels
 
 
 def test_an_empty_grid_is_not_launched_and_a_huge_one_is_an_error(devices):

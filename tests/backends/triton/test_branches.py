@@ -14,7 +14,7 @@ from fastformer.backends.triton import BACKEND, launch
 from fastformer.backends.triton.ahead_of_time import Recorder
 from fastformer.ops.rms_norm import add_offset_rms_norm
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("compiler")]
 
 
 def leaf(*shape, dtype=torch.float16):

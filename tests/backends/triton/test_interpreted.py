@@ -1,20 +1,29 @@
-"""Triton reads TRITON_INTERPRET when it is imported, so these run in processes of their own."""
+"""The Triton kernels with no card: their source in Triton's interpreter, and their PTX in ours.
+
+Triton reads TRITON_INTERPRET when it is imported, so each run has a process of its own.
+"""
 
 import pytest
 
 from tests.backends.cuda import processes
 
 pytest.importorskip("triton")
-HERE = "tests/backends/triton"
+pytestmark = pytest.mark.thorough
+HERE, SUITE = "tests/backends/triton", ("tests/ops", "tests/blocks")
 
 
-def assert_pass_interpreted(*arguments):
-    plugin = ("-p", "tests.backends.triton.quick_interpreter")
-    processes.assert_tests_pass(*arguments, "--backend", "triton", *plugin, TRITON_INTERPRET="1")
+def assert_pass_interpreted(*paths):
+    processes.assert_tests_pass(*paths, "--backend", "triton", TRITON_INTERPRET="1")
 
 
 def test_the_shared_suite_and_what_is_particular_to_these_kernels():
-    assert_pass_interpreted("tests/ops", "tests/blocks", f"{HERE}/kernel_cases.py")
+    assert_pass_interpreted(*SUITE, f"{HERE}/kernel_cases.py")
+
+
+@pytest.mark.usefixtures("compiler")
+def test_the_code_for_hopper_in_bf16():
+    selection = ("-m", "core", "-k", "bf16 or bfloat16 or adam")  # which is always fp32
+    processes.assert_tests_pass(*SUITE, *selection, "--backend", "triton", "--ptx", "sm_90")
 
 
 def test_a_small_bert_trains():

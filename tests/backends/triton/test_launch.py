@@ -12,6 +12,7 @@ from tests.backends.cuda import processes
 HERE = Path(__file__).parent
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="builds a libcuda")
 @pytest.mark.usefixtures("compiler")
 def test_tritons_launcher_against_a_recording_driver(tmp_path):
