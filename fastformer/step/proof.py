@@ -1,9 +1,12 @@
 """Holds one pass's loss and gradients to another's."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastformer.backends import torch_cuda
 from fastformer.step.passes import Passes, Result
+
+_ON_CUDNN = (nn.modules.conv._ConvNd, nn.RNNBase)  # which takes TF32 by default
 
 
 class Unfit(Exception):
@@ -34,8 +37,9 @@ def compare(passes: Passes, actual: Result, expected: Result, cause: str) -> Non
     if any((ours is None) != (theirs is None) for ours, theirs in pairs):
         raise Unfit(f"{cause} which parameters get a gradient")
     dtypes = {passes.dtype or torch.float32, *(each.dtype for each in passes.state.trained)}
-    if passes.device.type == "cuda":
-        dtypes.add(torch.float16)  # whose precision TF32 has, as in cuDNN by default
+    uses_cudnn = any(isinstance(module, _ON_CUDNN) for module in passes.state.modules)
+    if passes.device.type == "cuda" and (torch_cuda.allows_tf32() or uses_cudnn):
+        dtypes.add(torch.float16)  # whose precision TF32 has
     tolerance = max(1e-3, 16 * max(torch.finfo(dtype).eps for dtype in dtypes))
 
     loss, wanted = float(actual.loss), float(expected.loss)
