@@ -108,7 +108,7 @@ def test_a_checkpoint_that_a_replay_would_give_other_dropout_is_found(emulated_c
     """A graph cannot set the generator back for the second forward pass."""
     from tests.huggingface.models import build, enable_checkpointing
 
-    enable_checkpointing(model := build("llama", "ForCausalLM", "sdpa", dropout=0.3), False)
+    enable_checkpointing(model := build("gpt2", "ForCausalLM", "sdpa", dropout=0.3), False)
     ff.accelerate(model, skip_padding=True)
     with pytest.warns(UserWarning, match="a graph's replay changes a gradient"):
         assert_trains_as_the_loop(model, same_size("tokens"))
