@@ -6,7 +6,7 @@ A program takes one chunk of one tensor. `adam_squares` leaves a sum for each ch
 
 import triton
 import triton.language as tl
-from fastformer.triton_kernels.numerics import device_function, store_rounded
+from fastformer.triton_kernels.numerics import device_function, narrow, store_rounded, widen
 
 BLOCK = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(8)  # of both tables
@@ -132,4 +132,22 @@ def adam_update(
         if copy_type is not None:  # noqa: SIM102 (one test is at compile time)
             if copy != 0:
                 store_rounded(copy.to(tl.pointer_type(copy_type)) + at, w, inside)
+        start += BLOCK
+
+
+@triton.jit
+def adam_mend(
+    places: tl.tensor, tensors: tl.tensor, chunk: tl.constexpr, copy_type: tl.constexpr
+) -> None:
+    """Writes a chunk's copy anew if any of its first elements is out of date."""
+    tensor, start, end = _find_chunk(places, tensors, chunk)
+    weight = _floats(places + tensor * _COLUMNS)
+    copy = tl.load(places + tensor * _COLUMNS + 5).to(tl.pointer_type(copy_type))
+    first = start + tl.arange(0, 256)
+    wanted = widen(narrow(tl.load(weight + first, first < end), copy_type))
+    differs = (wanted != widen(tl.load(copy + first, first < end))) & (first < end)
+    start = tl.where(tl.max(differs.to(tl.int32)) > 0, start, end)
+    while start < end:
+        at = start + tl.arange(0, BLOCK)
+        store_rounded(copy + at, tl.load(weight + at, at < end), at < end)
         start += BLOCK

@@ -136,6 +136,10 @@ class HostWholeStep(HostStep):
     def size(self) -> str:
         return f"{super().size}+optim"
 
+    def remark(self, device: torch.device) -> str | None:
+        caveat = "stock's time is too long: here its clipping and optimizer loop over the tensors"
+        return caveat if self.is_stood_in else None
+
     def contender(self, name: str, device: torch.device) -> Contender:
         step = self._whole
         model, inputs = self._model(step, name, device), step.inputs(name)[0]

@@ -21,7 +21,7 @@ def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
         (weight.storage_offset(), weight.shape, weight.stride(), dtype),
     )
     stamped, copies = _copies.get(storage, (None, {}))
-    is_unchanged = stamped is stamp(weight)
+    is_unchanged = stamped == stamp(weight)
     if is_unchanged and key in copies:
         return copies[key]
     copy = weight.to(dtype)

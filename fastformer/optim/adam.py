@@ -37,6 +37,7 @@ class Adam(torch.optim.Adam):
     # for infinities itself, and leaves the answer in `_skipped`.
     _step_supports_amp_scaling = True
     _skipped: Tensor | None = None
+    _reports_its_writes = True  # to `weight_copies`
 
     def __init__(
         self, params: Any, *args: Any, max_grad_norm: float | None = None, **kwargs: Any
@@ -173,6 +174,7 @@ class Adam(torch.optim.Adam):
             found_inf=self._skipped if group["fused"] else None,
             **{name: group[name] for name in _PASSED_ON},
         )
+        weight_copies.note_unseen_write(group["params"])
 
 
 class AdamW(Adam, torch.optim.AdamW):

@@ -45,7 +45,7 @@ class Card:
             # Not "global": a DataLoader's thread may pin memory meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                with _refusing_to_wait():
+                with _refusing_to_wait(), _adopting_old_leaves():
                     results = function()
             finally:
                 self._end(graph)
@@ -91,6 +91,16 @@ def _without_collector() -> Iterator[None]:
         if gc.isenabled():
             undo.callback(gc.enable)
             gc.disable()
+        yield
+
+
+@contextmanager
+def _adopting_old_leaves() -> Iterator[None]:
+    """An output that the user still holds ties its gradients' accumulation to another stream."""
+    with ExitStack() as undo:
+        if override := getattr(torch._C, "_set_override_stale_capture_stream", None):
+            undo.callback(override, torch._C._override_stale_capture_stream())
+            override(True)
         yield
 
 

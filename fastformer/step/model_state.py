@@ -14,6 +14,7 @@ from fastformer.ops.checking import PLAIN_TENSORS
 
 _TABLES = ("_modules", "_parameters", "_buffers")
 _LARGEST_STATE = 2**24  # a larger buffer is a weight or a table, and is not copied
+_address = torch._C._data_address  # type: ignore[attr-defined]  # `data_ptr` counts as a write
 _learning = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -34,6 +35,7 @@ class ModelState:
         self._values = self._current_values()
         self._placed = list(filter(_has_place, (*self.parameters, *self._buffers)))
         self._places = [each.detach() for each in self._placed]
+        self._addresses = list(map(_address, self._placed))
 
     def is_current(self) -> bool:
         values = self._current_values()
@@ -41,6 +43,7 @@ class ModelState:
             len(values) == len(self._values)
             and all(map(is_, values, self._values))
             and all(map(_lies_at, self._placed, self._places))
+            and list(map(_address, self._placed)) == self._addresses
         )
 
     @contextmanager

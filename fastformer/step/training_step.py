@@ -87,13 +87,17 @@ class TrainingStep:
             scaler.scale(torch.zeros((), device=self._device))
         scale, passes = scaler._scale if scaler.is_enabled() else None, self._passes
         if passes and passes.scale is scale and passes.state.is_current():
+            if self._copies:
+                self._copies.mend()
             return passes
         self._changes += passes is not None
         state = ModelState(self._model, self._optimizer)
         if (device := _device_of(state)) != self._device:
             raise RuntimeError(f"the model has moved to {device}, and needs a new TrainingStep")
         passes = self._passes = Passes(self._model, self._loss, state, device, self._half, scale)
-        self._copies = WeightCopies(state.parameters, self._half) if self._half else None
+        self._copies = None
+        if self._half and weight_copies.can_watch(device):
+            self._copies = WeightCopies(state.parameters, self._half)
         self._graphs = None
         if self._tries_graphs and (found := card.card_for(device)):
             self._graphs = Graphs(passes, found)

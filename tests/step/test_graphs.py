@@ -20,7 +20,13 @@ from tests.step.models import (
     step_of,
     translator,
 )
-from tests.step.test_training_step import HALF, WRITES, adamw, assert_write_is_seen
+from tests.step.test_training_step import (
+    HALF,
+    WRITES,
+    adamw,
+    assert_write_is_seen,
+    write_as_a_card_does,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:TrainingStep", "error:skip_padding")
 # The first is run eagerly, the second is captured, and the third is replayed on other data.
@@ -120,6 +126,11 @@ def test_a_replay_sees_a_write_to_a_weight(emulated_card, name):
     assert (len(emulated_card.graphs), step.graph_count) == (1, name == "data")
 
 
+def test_the_card_finds_a_write_that_the_host_cannot(emulated_card):
+    """Such as a foreach op's on `.data`, or another graph's."""
+    assert assert_write_is_seen(lambda _, weight: write_as_a_card_does(weight), 3).graph_count == 1
+
+
 class Net(nn.Module):
     """Without a mask, so each shape has its own graph. `extra` joins the loss."""
 
@@ -171,6 +182,7 @@ def test_accumulated_gradients_outlast_other_replays(card):
         lambda net: net.layers[0].requires_grad_(False),
         lambda net: net.layers[0].register_forward_hook(lambda *call: call[2].tanh()),
         lambda net: net.layers.insert(1, nn.ReLU()),
+        lambda net: net.layers[0].weight.untyped_storage().resize_(4096),  # which moves it
     ],
 )
 def test_a_changed_model_is_captured_again(card, change):

@@ -1,10 +1,12 @@
 """Eager steps, and the copies of the weights that they keep."""
 
 import copy
+import ctypes
 from unittest import mock
 
 import pytest
 import torch
+from torch.autograd.graph import increment_version
 from torch.optim.swa_utils import AveragedModel
 
 import fastformer as ff
@@ -68,7 +70,20 @@ def by_a_second_optimizer(library):
     return write
 
 
+def write_as_a_card_does(weight):
+    """Its foreach and fused kernels take the address as if to read."""
+    new = weight.detach() * -2
+    ctypes.memmove(torch._C._data_address(weight), new.data_ptr(), weight.nbytes)
+
+
+class Fused(torch.optim.SGD):
+    def step(self):
+        write_as_a_card_does(*self.param_groups[0]["params"])
+
+
 WRITES = {
+    "a card's optimizer": lambda m, w: Fused([w]).step(),
+    "a card's foreach": lambda m, w: (write_as_a_card_does(w), increment_version(w)),
     "load_state_dict": lambda m, w: m.load_state_dict({k: -v for k, v in m.state_dict().items()}),
     "assign": lambda m, w: m.load_state_dict(
         {k: -v for k, v in m.state_dict().items()}, assign=True
@@ -100,6 +115,14 @@ def assert_write_is_seen(write, steps_before):
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_a_copy_is_never_stale(write):
     assert_write_is_seen(write, steps_before=2)
+
+
+def test_nor_when_torchs_code_takes_a_group(monkeypatch):
+    model = bert()
+    weight = model.bert.encoder.layer[0].attention.self.value.weight
+    monkeypatch.setattr(ff.optim.adam, "torch_adam", lambda *_, **__: write_as_a_card_does(weight))
+    step = step_of(model, HALF, lambda _: ff.optim.AdamW([weight], amsgrad=True))
+    assert abs(step(**BATCHES[0]) - step(**BATCHES[0])) > 4e-3
 
 
 def test_nor_when_a_hook_of_the_optimizer_writes():

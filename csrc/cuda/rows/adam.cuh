@@ -136,4 +136,16 @@ FF_DEVICE void adam_update(const AdamParams& p) {
   });
 }
 
+// Writes a chunk's copy anew if any of the elements that the threads look at is out of date.
+template <typename Copy>
+FF_DEVICE void adam_mend(const AdamParams& p) {
+  const AdamChunk chunk = AdamChunk::of_block(p);
+  const float* weight = p.places[chunk.tensor].weight + chunk.start;
+  Copy* copy = static_cast<Copy*>(p.places[chunk.tensor].copy) + chunk.start;
+  const int own = threadIdx.x;
+  const bool differs = own < chunk.size && from_float<Copy>(weight[own]).bits != copy[own].bits;
+  if (!__syncthreads_or(differs)) return;
+  for (int i = own; i < chunk.size; i += blockDim.x) copy[i] = from_float<Copy>(weight[i]);
+}
+
 }  // namespace ff

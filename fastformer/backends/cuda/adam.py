@@ -48,10 +48,20 @@ class Plan(contract.Plan):
         self._judge.launch(params, 1)
         self._update.launch(params, table.chunks)
 
+    def mend(self, table: contract.Table) -> None:
+        self._mend.launch(_Params(table.places.data_ptr(), tensors=len(table.places)), table.chunks)
+
+    @functools.cached_property
+    def _mend(self) -> Kernel:
+        return Kernel(_variant("mend", self.request.dtype), self.request.device)
+
 
 def usual_variants(architecture: int) -> Iterator[Variant]:
     yield from map(_variant, ("squares", "judge"))
-    yield from (_variant("update", dtype) for dtype in rows.usual_dtypes(architecture))
+    for dtype in rows.usual_dtypes(architecture):
+        yield _variant("update", dtype)
+        if dtype != torch.float32:
+            yield _variant("mend", dtype)
 
 
 @functools.cache

@@ -89,6 +89,13 @@ class Plan(interface.Plan):
         """
         raise NotImplementedError
 
+    def mend(self, table: Table) -> None:
+        """On a GPU: writes a chunk's copy anew if any of its first 256 elements is out of date.
+
+        It reads the weights and the copies alone, which are half-precision and all present.
+        """
+        raise NotImplementedError
+
 
 def judge(
     squares: Tensor | None, scale: Tensor | None, overflowed: Tensor | None, max_norm: float
@@ -144,6 +151,10 @@ def trial(t: Trial) -> None:
                 t.compare("a weight's copy", copy, expected[0])
                 copy.fill_(math.nan)
         c.grads[0][-1] = math.inf
+    if c.copies[0] is not None and t.backend.name != "cpu":
+        plan.mend(table)
+        for weight, copy in zip(c.weights, c.copies, strict=True):
+            t.compare("a mended copy", weight if copy is None else copy, weight.cpu().double())
 
 
 def samples(on_gpu: bool) -> Samples:

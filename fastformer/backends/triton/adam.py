@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastformer.backends.reference import adam as contract
 from fastformer.backends.triton.launch import Launch
-from fastformer.triton_kernels.adam import adam_judge, adam_squares, adam_update
+from fastformer.triton_kernels.adam import adam_judge, adam_mend, adam_squares, adam_update
 
 _COPY_TYPES = {torch.float32: None, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -36,6 +36,11 @@ class Plan(contract.Plan):
         launch(Launch(adam_judge, 1, judged, ()))
         constants = contract.CHUNK, _COPY_TYPES[self.request.dtype]
         launch(Launch(adam_update, chunks, (places, options, tensors, outcome), constants))
+
+    def mend(self, table: contract.Table) -> None:
+        arguments = table.places, len(table.places)
+        constants = contract.CHUNK, _COPY_TYPES[self.request.dtype]
+        self._card.launch(Launch(adam_mend, table.chunks, arguments, constants))
 
 
 def usual_request(device: torch.device, dtype: torch.dtype) -> contract.Request:
