@@ -120,10 +120,11 @@ struct alignas(16) RowTerms {
 // The three leading axes are taken in the order of `stats`, whatever they mean.
 struct RowTermsParams {
   Rows out, remainder, grad_out;
+  Rows grad_query;  // fp32 rows of `key_width` to be zeroed
   const float2* stats;
   RowTerms* row_terms;
   i64 total_rows;
-  int heads, rows, width;
+  int heads, rows, key_width, value_width;
   float keep_scale;
 };
 

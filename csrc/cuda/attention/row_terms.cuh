@@ -1,4 +1,5 @@
 // The backward pass's first kernel: what it needs of each query, gathered into one 16-byte load.
+// On its way it zeroes the sums of dQ, which saves a launch.
 #pragma once
 
 #include "attention/params.cuh"
@@ -21,13 +22,18 @@ FF_DEVICE void row_terms(const RowTermsParams& params) {
     const auto load = [&](float* values, const Rows& rows, int column) {
       load_floats<kElements>(values, rows.matrix<const T>(batch, head, 0).row(row) + column);
     };
-    for (int column = lane * kElements; column < params.width; column += kLanesPerRow * kElements) {
+    for (int column = lane * kElements; column < params.value_width;
+         column += kLanesPerRow * kElements) {
       float value[kElements], lost[kElements] = {}, grad[kElements];
       load(value, params.out, column);
       load(grad, params.grad_out, column);
       if (params.remainder.data) load(lost, params.remainder, column);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) delta = fmaf(value[i] + lost[i], grad[i], delta);
+    }
+    float* sums = params.grad_query.matrix<float>(batch, head, 0).row(row);
+    for (int column = lane * 4; column < params.key_width; column += kLanesPerRow * 4) {
+      Vector<float>{}.store(sums + column);
     }
   }
   delta = warp_sum<kLanesPerRow>(delta);

@@ -106,14 +106,16 @@ class Plan(contract.Plan):
             copies = min(ceil_div(_WANTED_BLOCKS, blocks), _MAX_SPLITS, longest)
             params.splits, slots = copies, slots if self._packed else copies
 
-        # Blocks add to zeroed fp32: the gradient itself, or [copies, ..., width].
+        # Blocks add to fp32: the gradient itself, or [copies, ..., width].
         if copies == 1 and self._whole_rows and grad_query.dtype == torch.float32:
-            query_sums = first_sums = grad_query.zero_()
+            query_sums = first_sums = grad_query
         else:
             shape = (copies, *grad_query.shape[:-1], p.key_width)
-            query_sums = grad_query.new_zeros(shape, dtype=torch.float32)
+            query_sums = grad_query.new_empty(shape, dtype=torch.float32)
             first_sums = query_sums[0]
-            params.split_stride = 4 * first_sums.numel() if copies > 1 else 0
+        if copies > 1:
+            params.split_stride = 4 * first_sums.numel()
+            query_sums[1:].zero_()
         terms = stats.new_empty((*stats.shape[:-1], 4))
         tensors = given = (*inputs[:3], out, remainder, grad_out, grad_key, grad_value)
         rows, aligned = locate(*tensors, first_sums, terms)
@@ -123,7 +125,7 @@ class Plan(contract.Plan):
         p.query, p.key, p.value = rows[:3]
         params.grad_out, params.grad_key, params.grad_value = rows[5:8]
         params.grad_query, params.row_terms = rows[8:]
-        self._gather_row_terms(rows[3:6], stats, terms, p)
+        self._gather_row_terms([*rows[3:6], rows[8]], stats, terms, p)
 
         bias_sums = grad_bias
         # Blocks that add to the same part of a broadcast bias get an order by running in turn.
@@ -210,13 +212,14 @@ class Plan(contract.Plan):
         return mask, batch, plain
 
     def _gather_row_terms(self, rows: list[Rows], stats: Tensor, terms: Tensor, p: Problem) -> None:
-        """`rows` are those of the output, its remainder and its gradient."""
+        """`rows` are those of the output, its remainder, its gradient, and the sums to zero."""
         stats = stats.clone() if stats.data_ptr() % 8 else stats  # a saved-tensor hook's doing
         count, sizes = stats.numel() // 2, stats.shape[-3:-1]
         addresses = stats.data_ptr(), terms.data_ptr()
-        params = RowTermsParams(*rows, *addresses, count, *sizes, p.value_width, p.keep_scale)
+        widths = p.key_width, p.value_width
+        params = RowTermsParams(*rows, *addresses, count, *sizes, *widths, p.keep_scale)
         if self._packed:  # the kernel takes the axes in the order of `stats`
-            for each in (params.out, params.remainder, params.grad_out):
+            for each in (params.out, params.remainder, params.grad_out, params.grad_query):
                 each.head_stride, each.row_stride = each.row_stride, each.head_stride
         kernel = self._row_terms
         kernel.launch(params, -(-count * variants.ROW_TERMS_LANES // kernel.variant.threads))

@@ -61,10 +61,10 @@ class ForwardParams(Structure):
 
 class RowTermsParams(Structure):
     _fields_ = (
-        *_fields(Rows, "out remainder grad_out"),
+        *_fields(Rows, "out remainder grad_out grad_query"),
         *_fields(c_void_p, "stats row_terms"),
         ("total_rows", c_int64),
-        *_fields(c_int, "heads rows width"),
+        *_fields(c_int, "heads rows key_width value_width"),
         ("keep_scale", c_float),
     )
 
