@@ -33,7 +33,7 @@ def cuda_shapes(architecture: int, dtype: torch.dtype) -> Callable[[int, bool], 
 
 def triton_shapes(architecture: int, dtype: torch.dtype) -> Callable[[int, bool], Shapes]:
     def shapes(head_size: int, short: bool) -> Shapes:
-        kernels = attention_tiles(architecture, dtype, head_size, True, short)
+        kernels = attention_tiles(architecture, dtype, head_size, extras=1, short=short)  # dropout
         return [each[:2] for each in (kernels.forward, kernels.query, kernels.key)]
 
     return shapes

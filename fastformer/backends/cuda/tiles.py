@@ -39,8 +39,8 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Each pass has its tiles from large to small. A call takes the first that does not spill, and
-    short sequences pass over those that are not small.
+    """Each pass has its tiles in the order of their need for registers. A call takes the first
+    that does not spill, and short sequences start at the first that is small.
     """
 
     oldest_architecture: int
@@ -51,8 +51,8 @@ class Row(NamedTuple):
 
     def tiles(self, direction: Direction, short: bool = False) -> tuple[Tile, ...]:
         every = self.forward if direction == "forward" else self.backward
-        small = tuple(tile for tile in every if tile.queries * tile.keys <= _SMALL_SCORES)
-        return small if short and small else every
+        small = (i for i, tile in enumerate(every) if tile.queries * tile.keys <= _SMALL_SCORES)
+        return every[next(small, 0) :] if short else every
 
 
 def _mma(*shapes: tuple[int, ...]) -> tuple[Tile, ...]:
@@ -73,11 +73,11 @@ TABLE = (
     Row(75, _HALF, 64,          _mma((128, 64, 4), (128, 32, 4), (32, 32, 2)),
                                 _mma((64, 128, 8), (64, 64, 8), (32, 32, 2), (32, 32, 4))),
     Row(75, _HALF, 128,         _mma((64, 64, 4), (64, 32, 4), (32, 32, 2)),
-                                _mma((64, 64, 8), (32, 64, 8), (32, 32, 4))),
+                                _mma((64, 64, 8), (32, 64, 8), (32, 32, 4), (64, 32, 8))),
     Row(60, KERNEL_DTYPES, 32,  _fma((64, 64, 4, 32), (32, 32, 2, 32)),
                                 _fma((64, 64, 4, 32), (32, 32, 2, 32))),
     Row(60, KERNEL_DTYPES, 64,  _fma((64, 64, 4, 64), (64, 64, 4, 32), (32, 32, 2, 32)),
-                                _fma((64, 64, 4, 64), (64, 64, 4, 32), (32, 32, 2, 32),
+                                _fma((64, 64, 4, 64), (64, 64, 8, 64), (32, 32, 2, 32),
                                      (32, 32, 4, 64))),
     Row(60, KERNEL_DTYPES, 128, _fma((64, 64, 4, 32), (64, 32, 4, 32), (32, 32, 2, 32)),
                                 _fma((64, 64, 8, 64), (32, 32, 4, 64))),

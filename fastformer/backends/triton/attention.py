@@ -61,13 +61,13 @@ class Plan(contract.Plan):
         self.sizes = request.key_size, request.value_size
         self.alignments = [row_alignment(size, dtype) for size in self.sizes]
         architecture = self.card.architecture
-        busy = bool(o.dropout_p or o.softcap or "relative" in given)
-        # By whether there is a mask or a bias for each pair, and whether sequences are short.
+        extras = sum(map(bool, (o.dropout_p, o.softcap, "relative" in given)))
+        # By how many of the mask and the bias vary by pair, and whether sequences are short.
         self.tiles = {
-            (pair, short): attention_tiles(
-                architecture, dtype, max(self.sizes), busy or pair, short
+            (pairs, short): attention_tiles(
+                architecture, dtype, max(self.sizes), extras + pairs, short
             )
-            for pair, short in product((False, True), repeat=2)
+            for pairs, short in product(range(3), (False, True))
         }
         # The two alignments differ only in what depends on a query's position.
         top_left = o.top_left and (sides != [None, None] or "alibi" in given or "relative" in given)
@@ -155,7 +155,7 @@ class _Call:
             *plan.numbers,
         )
         varies = self.mask_varies, self.bias_varies
-        self.tiles = plan.tiles["pair" in varies, lengths.are_short(inputs)]
+        self.tiles = plan.tiles[varies.count("pair"), lengths.are_short(inputs)]
         self.facts = *plan.sizes, *varies, *plan.facts
 
     def views(self, alignment: int, *tensors: Tensor | None, results: bool = False) -> list[Any]:
@@ -260,7 +260,7 @@ def _choices(
         pieces = tiles.queries * tiles.keys // (each.queries * each.keys)
         return _variant(each, pieces, *facts), *constants
 
-    fallbacks = tuple((constants_for(each), each.stages) for each in leaner_tiles(tiles, walked))
+    fallbacks = tuple((constants_for(each), *each[2:]) for each in leaner_tiles(tiles, walked))
     return constants_for(tiles), tiles.warps, tiles.stages, fallbacks
 
 

@@ -46,8 +46,8 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]  # the kernel's last parameters, which are compiled in
     warps: int = 4
     stages: int = 1  # of the load pipeline
-    # Leaner (constants, stages) for the same grid, tried while the code spills or is too big.
-    fallbacks: tuple[tuple[tuple[Any, ...], int], ...] = ()
+    # Leaner (constants, warps, stages) for the same grid, tried while code spills or is too big.
+    fallbacks: tuple[tuple[tuple[Any, ...], int, int], ...] = ()
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for launches that share their compiled code."""
@@ -152,8 +152,9 @@ class Card:
     def _compile(self, launch: Launch) -> Any:
         target = GPUTarget("cuda", self.architecture, 32)
         fitting = []
-        for constants, stages in ((launch.constants, launch.stages), *launch.fallbacks):
-            options = {"num_warps": launch.warps, "num_stages": stages, **_OPTIONS}
+        first = launch.constants, launch.warps, launch.stages
+        for constants, warps, stages in (first, *launch.fallbacks):
+            options = {"num_warps": warps, "num_stages": stages, **_OPTIONS}
             binary = triton.compile(_source(launch._replace(constants=constants)), target, options)
             if binary.metadata.shared <= nvidia.card(self.architecture).shared_per_block:
                 spills = registers_and_spills(binary)[1] if launch.fallbacks else 0

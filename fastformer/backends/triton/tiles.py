@@ -7,6 +7,7 @@ import torch
 
 OLDEST_ARCHITECTURE = 80
 NARROWEST_PRODUCT = 16
+_MOST_WARPS = 8  # beyond it, a thread gets fewer registers
 
 
 class Tiles(NamedTuple):
@@ -43,15 +44,17 @@ _HALF_PRECISION = {
     (90, 128, False): _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3), (64, 64, 8, 2)),
     (90, 128, True):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 2), (64, 64, 8, 2)),
 }
+# sm_80 and head size 128, when several options make a tile busy: 128 held keys would spill.
+_CROWDED =            _row((128, 32, 8, 3), (128, 32, 8, 2), (32, 64, 8, 2),  (32, 32, 4, 2))
 _WIDEST_HEADS =       _row((64, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 4, 2))
 _SINGLE_PRECISION = {
-    64:               _row((64, 32, 8, 2),  (64, 32, 8, 2),  (16, 64, 8, 2),  (32, 32, 4, 2)),
+    64:               _row((64, 32, 8, 2),  (64, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 4, 2)),
     128:              _row((32, 32, 8, 2),  (32, 32, 8, 2),  (16, 32, 8, 2),  (32, 32, 8, 2)),
     256:              _row((32, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2)),
 }
 # For short sequences. One warp has no other way to be split.
 _SHORT_HALF_PRECISION = {
-    64:               _row((16, 32, 1, 2),  (16, 32, 1, 2),  (16, 16, 1, 2),  (16, 16, 1, 2)),
+    64:               _row((16, 32, 1, 2),  (16, 16, 1, 2),  (16, 16, 1, 2),  (16, 16, 1, 2)),
     128:              _row((16, 16, 1, 2),  (16, 16, 1, 2),  (16, 16, 2, 2),  (16, 16, 1, 2)),
 }
 _SHORT_OTHERWISE =    _row((16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2))
@@ -59,8 +62,9 @@ _SHORT_OTHERWISE =    _row((16, 16, 8, 2),  (16, 16, 8, 2),  (16, 16, 8, 2),  (1
 
 
 def attention_tiles(
-    architecture: int, dtype: torch.dtype, head_size: int, busy: bool, short: bool
+    architecture: int, dtype: torch.dtype, head_size: int, extras: int, short: bool
 ) -> KernelTiles:
+    """`extras` counts the options that make a tile busy."""
     size = 64 if head_size <= 64 else 128 if head_size <= 128 else 256
     if short:
         is_usual = dtype != torch.float32 and size < 256
@@ -69,7 +73,10 @@ def attention_tiles(
         return _SINGLE_PRECISION[size]
     if size == 256:
         return _WIDEST_HEADS
-    return _HALF_PRECISION[90 if 90 <= architecture < 120 else 80, size, busy]
+    family = 90 if 90 <= architecture < 120 else 80
+    if (family, size) == (80, 128) and extras > 1:
+        return _CROWDED
+    return _HALF_PRECISION[family, size, extras > 0]
 
 
 def leaner_tiles(tiles: Tiles, walked: str | None) -> Iterator[Tiles]:
@@ -82,3 +89,6 @@ def leaner_tiles(tiles: Tiles, walked: str | None) -> Iterator[Tiles]:
         yield tiles
     for stages in range(tiles.stages - 1, 0, -1):
         yield tiles._replace(stages=stages)
+    while tiles.warps < _MOST_WARPS:
+        tiles = tiles._replace(warps=2 * tiles.warps)
+        yield tiles

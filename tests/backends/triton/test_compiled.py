@@ -42,6 +42,7 @@ def forward_kernel(workload, architecture=80):
         (90, BF16, 128, "packed dropout"),
         (80, BF16, 64, "packed relative dropout"),
         (90, BF16, 64, "packed dropout short"),
+        (80, BF16, 128, "full_mask bias dropout softcap window alibi grouped"),
     ],
     ids=str,
 )
@@ -104,7 +105,8 @@ def test_a_spill_is_seen_and_leads_to_leaner_tiles():
     job = launches_of(attention_workload(FP16, 64, ()))[0]
     cramped = job._replace(warps=2, fallbacks=())
     spills = launch.registers_and_spills(Recorder(80).binary(cramped))[1]
-    lean = Recorder(80).binary(cramped._replace(fallbacks=job.fallbacks[:1]))
+    halved = job.fallbacks[0][0], cramped.warps, job.stages
+    lean = Recorder(80).binary(cramped._replace(fallbacks=(halved,)))
     assert launch.registers_and_spills(lean)[1] < spills
 
 
