@@ -5,8 +5,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from fastformer.backends.lengths import typical_length
+from fastformer.backends.interface import Case, Kind
+from fastformer.backends.lengths import are_short, typical_length
+from fastformer.backends.reference import attention
+from fastformer.backends.trials import Trial
 from fastformer.bench.lengths import fitted_sentence_lengths
 
 scores = SimpleNamespace(
@@ -28,6 +32,14 @@ scores = SimpleNamespace(
 )
 def test_the_typical_length(rows, sequences, longest, expected):
     assert typical_length(rows, sequences, longest) == expected
+
+
+@pytest.mark.parametrize("short", [False, True])
+@pytest.mark.parametrize("features", [(), ("packed",)], ids=["dense", "packed"])
+def test_the_first_use_check_meets_the_tiles_of_its_case(features, short):
+    trial = Trial(None, Kind("attention", torch.device("cpu"), torch.float32, 8, features))
+    inputs, _ = attention._example(trial, Case(short, True, ()))
+    assert are_short(inputs) == short
 
 
 def test_partial_tiles_count_whole_and_padded_keys_do_not_count():

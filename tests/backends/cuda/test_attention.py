@@ -119,14 +119,16 @@ def test_bad_offsets_stay_within_the_buffers(product, offsets):
     assert (results == 7).all()
 
 
-def test_both_products_drop_the_same_pairs(emulate):
+def test_both_products_and_both_sizes_of_tile_drop_the_same_pairs(emulate):
     masks = []
     for architecture, dtype in PRODUCTS.values():
         emulate(architecture)
         with ff.use_backend("cuda"):
-            inputs = calls.qkv(Target("cuda"), 1, 2, 140, 70, dtype=dtype)
-            masks.append(calls.attention_keep(*inputs, dropout_p=0.5))
-    assert torch.equal(*masks)
+            for shape in ((140, 70), (60, 50)):
+                inputs = calls.qkv(Target("cuda"), 1, 2, *shape, dtype=dtype)
+                masks.append(calls.attention_keep(*inputs, dropout_p=0.5))
+    assert torch.equal(masks[0], masks[2])
+    assert all(torch.equal(masks[0][..., :60, :50], short) for short in masks[1::2])
     assert 0.48 < masks[0].float().mean() < 0.52
 
 
@@ -160,6 +162,7 @@ def test_many_short_sequences_need_one_deterministic_copy(product, ordered_sums,
     assert launches[-1][1].splits == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("short", [0, 100], ids=["then-large", "then-small"])
 def test_the_passes_may_take_different_tiles_under_dropout(product, monkeypatch, short):
     """At head size 128, two warps of a small tile share each draw."""

@@ -8,7 +8,7 @@ from fastformer.triton_kernels import attention_backward, attention_forward, dro
 
 import fastformer as ff
 from fastformer.backends import first_use, lengths, plans
-from fastformer.backends.interface import Kind
+from fastformer.backends.interface import Case, Kind
 from fastformer.backends.triton import BACKEND, launch
 from tests.ops import calls
 
@@ -207,7 +207,8 @@ def test_a_row_of_several_chunks(backend):
     ],
 )
 def test_the_first_use_trial_passes(op, features):
-    first_use.run_trial(BACKEND, Kind(op, torch.device("cpu"), torch.bfloat16, 64, features))
+    case = Case(short=True, trains=True, by_pair=()) if op == "attention" else None
+    first_use.run_trial(BACKEND, Kind(op, torch.device("cpu"), torch.bfloat16, 64, features, case))
 
 
 def test_auto_never_takes_the_interpreter():
