@@ -5,6 +5,7 @@ import torch
 
 import fastformer as ff
 from fastformer.backends.cpu import BACKEND
+from fastformer.backends.interface import Backend
 from tests.accuracy import assert_identical, run
 from tests.backends.cpu.test_matmul import LAYOUTS, own_product, whole_numbers
 from tests.ops import calls
@@ -100,6 +101,24 @@ def test_a_product_rounds_fp32_weights_and_adds_to_fp32_sums(cpu, rows, depth, c
     start = whole_numbers(cpu, rows, columns)
     out = own_product(a, b * (1 + 2**-10), torch.float32, start=start)
     assert torch.equal(out, a.float() @ b + start)
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights", "result", "is_ours"),
+    [
+        (15, BF16, BF16, False),
+        (512, BF16, BF16, True),
+        (513, BF16, BF16, False),
+        (513, torch.float32, BF16, True),
+        (513, BF16, torch.float32, True),
+    ],
+    ids=str,
+)
+def test_which_products_are_left_to_torch(cpu, monkeypatch, rows, weights, result, is_ours):
+    monkeypatch.setattr(Backend, "matmul", lambda *_: None)
+    a, out = torch.ones(rows, 2, dtype=BF16), torch.zeros(rows, 3, dtype=result)
+    BACKEND.matmul(a, torch.ones(2, 3, dtype=weights), out)
+    assert out.unique().tolist() == [2 * is_ours]
 
 
 def test_the_loop_of_the_peak_counts_whole_tiles(cpu):
