@@ -17,6 +17,11 @@ _addressed = weakref.WeakValueDictionary()
 load = functools.cache(Kernel)
 
 
+@functools.cache
+def _ptx_of(variant, architecture):
+    return nvrtc.build(variant, architecture).ptx.decode()
+
+
 def install(patch, backend, architecture):
     """`patch` is a `pytest.MonkeyPatch`."""
     patch.setattr(torch.Tensor, "data_ptr", _noted_data_ptr)
@@ -38,7 +43,7 @@ def _install_cuda(patch, architecture):
 
 
 def _cuda_launcher(variant, architecture):
-    kernel = load(variant.name, nvrtc.build(variant, architecture).ptx.decode())
+    kernel = load(variant.name, _ptx_of(variant, architecture))
 
     def launch(params, *grid):
         parameters = ctypes.string_at(params, ctypes.sizeof(variant.params))
