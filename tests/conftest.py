@@ -176,7 +176,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(kernels("cpu"), "instruction_set", target.instruction_set)
     monkeypatch.setattr(Operator, "_run", _run_poisoned)
     monkeypatch.setattr(direct, "differentiable", _differentiable_poisoned)
-    monkeypatch.setattr(direct, "untracked", partial(partial, _poisoned), raising=False)
+    monkeypatch.setattr(direct, "untracked", partial(partial, _poisoned))
     with ff.use_backend(target.name):
         yield target
 

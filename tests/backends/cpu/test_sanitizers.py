@@ -38,7 +38,7 @@ def test_core_suite(tmp_path):
     library = tmp_path / "_cpu.so"
     script["build"](library, tmp_path / "objects", [*INSTRUCTION_SETS, TILES], FLAGS)
 
-    # "amx" is part of other names too.
+    # `-k` matches parts of names, and a set's may be part of that of the tiles.
     selection = f"not {TILES} and ({' or '.join(INSTRUCTION_SETS)}) or {TILES} and test_amx"
     output = processes.assert_tests_pass(
         *("tests/ops", "tests/backends/cpu", "-p", "tests.backends.cpu.other_build", "-vv"),
