@@ -53,9 +53,13 @@ class FeedForward:
         # ReLU's hidden layer is kept, since its zeros are both the activation's and dropout's
         # mask. Otherwise the first product is, and the backward kernel computes the hidden layer.
         is_relu, seed = self.plan.request.activation == "relu", state.seed(self.seed)
-        kept = self.first.forward(state, x)
+        operands, shape = self.first.sole_operands(state), (x.shape[0], self.first.outputs)
+        kept = x.new_empty(shape) if operands else self.first.forward(state, x)
         hidden = kept if is_relu or not any(state.needed) else like(kept)
-        self.plan.forward(kept, seed, hidden)
+        if operands:
+            self.plan.expand(x, *operands, kept, seed, hidden)
+        else:
+            self.plan.forward(kept, seed, hidden)
 
         def backward(grad: Tensor, get_input: Any, grad_x: Tensor | None, add: bool) -> None:
             grad_wide, sums = like(kept), self.first.bias_gradient(state)

@@ -1,6 +1,7 @@
 """Two matrix products with the bias, the activation and dropout fused between them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,8 @@ def _check(
         return run
     tensors = x, w1, b1, w2, b2
     job = Job(request.kind(), sizes, rivals.trains(*tensors))
-    return rivals.faster(job, chosen, run, lambda *t: formula(*t, activation, 0.0), tensors)
+    torchs = partial(formula, activation=activation, dropout_p=0.0)
+    return rivals.faster(job, chosen, run, torchs, tensors)
 
 
 def check_weight(name: str, weight: Tensor, inputs: int) -> None:
@@ -127,11 +129,9 @@ def _fill(
 ) -> None:
     choice.trace_kernel(OP, plan.backend.name)
     out, kept = map(as_rows, outputs)
-    # The bias goes in before the product is rounded, which could cross ReLU's kink.
-    plan.backend.matmul(as_rows(x), w1.t(), kept, b1)
     hidden = torch.empty_like(kept) if trains and activation != "relu" else kept
     if kept.numel():
-        plan.forward(kept, seed, hidden)
+        plan.expand(as_rows(x), w1.t(), b1, kept, seed, hidden)
     plan.backend.matmul(hidden, w2.t(), out, b2)
 
 

@@ -1,6 +1,7 @@
 """Three matrix products with the activation, the gate and dropout fused before the last."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,7 +80,8 @@ def _check(
         return run
     tensors = x, w_gate, w_up, w_down
     job = Job(request.kind(), sizes, rivals.trains(*tensors))
-    return rivals.faster(job, chosen, run, lambda *t: formula(*t, activation, 0.0), tensors)
+    torchs = partial(formula, activation=activation, dropout_p=0.0)
+    return rivals.faster(job, chosen, run, torchs, tensors)
 
 
 def _request(x: Tensor, w_gate: Tensor, activation: str, dropout_p: float) -> Request:

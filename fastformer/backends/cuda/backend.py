@@ -6,6 +6,7 @@ import os
 from collections.abc import Hashable
 
 import torch
+from torch import Tensor
 
 from fastformer.backends import first_use, reference
 from fastformer.backends.cuda import (
@@ -14,6 +15,8 @@ from fastformer.backends.cuda import (
     driver,
     emulator,
     launch,
+    matmul,
+    matmul_choice,
     nvrtc,
 )
 from fastformer.backends.cuda.variant import Variant
@@ -42,10 +45,40 @@ class CudaBackend(Backend):
     def settings(self, device: torch.device) -> Hashable:
         return os.environ.get(launch.EMULATE), torch._C._get_deterministic_algorithms()
 
+    def has_own_product(self, device: torch.device, dtype: torch.dtype) -> bool:
+        if dtype != torch.float16:
+            return False
+        if device.type == "cpu":
+            return launch.emulated_architecture() == matmul.ARCHITECTURE
+        is_the_card = (
+            not _unsupported(device) and launch.architecture(device) == matmul.ARCHITECTURE
+        )
+        return is_the_card and not _missing_tool(matmul.ARCHITECTURE)
+
+    def takes_product(self, a: Tensor, b: Tensor, out: Tensor, full_range: bool = False) -> bool:
+        """Whether `matmul` gives this one to the `half2` kernel."""
+        return self.has_own_product(a.device, a.dtype) and matmul_choice.is_taken(
+            self, a, b, out, full_range
+        )
+
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        full_range: bool = False,
+    ) -> None:
+        if self.takes_product(a, b, out, full_range):
+            matmul.multiply(a, b, out, bias, accumulate)
+        else:
+            super().matmul(a, b, out, bias, accumulate, full_range)
+
 
 def usual_variants(architecture: int) -> list[Variant]:
     """What common models need. Any other variant is compiled when a call first asks for it."""
-    files = map(reference.file_of, reference.ops())
+    files = *map(reference.file_of, reference.ops()), matmul.OP
     modules = (importlib.import_module(f"{__package__}.{name}") for name in files)
     return [variant for module in modules for variant in module.usual_variants(architecture)]
 

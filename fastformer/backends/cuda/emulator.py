@@ -93,12 +93,17 @@ def _run_grid() -> Any:
 
 @functools.cache
 def _kernel(variant: Variant) -> c_void_p:
-    # Only attention's tile products repay the time that optimising takes.
-    flags = ("-O1" if variant.head_size else "-Og", *_KERNEL_FLAGS)
+    # Only tile products repay the time that optimising takes.
+    flags = half2_flags() if variant.op == "matmul" else ("-O1" if variant.head_size else "-Og",)
+    flags += _KERNEL_FLAGS
     # Not by the variant's name: those that differ only in their launch share a build.
     name = Path(variant.source).stem
     library = _load(name, source.for_emulator(variant), flags, ctypes.RTLD_LOCAL)
     return ctypes.cast(library.ff_entry, c_void_p)
+
+
+def half2_flags() -> tuple[str, ...]:
+    return ("-O2", "-mf16c") if "-mavx2" in _toolchain()[1] else ("-O2",)
 
 
 @functools.cache

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastformer.backends.cuda import rows
+from fastformer.backends.cuda import matmul, rows
+from fastformer.backends.cuda.backend import CudaBackend
 from fastformer.backends.cuda.launch import Kernel, ceil_div
 from fastformer.backends.cuda.variant import ELEMENT_TYPES, Variant
 from fastformer.backends.dropout import drop_threshold
-from fastformer.backends.interface import Backend
 from fastformer.backends.reference import feed_forward as contract
 
 _WARPS = 4
@@ -30,7 +30,9 @@ class _Params(ctypes.Structure):
 
 
 class Plan(contract.Plan):
-    def __init__(self, backend: Backend, request: contract.Request) -> None:
+    backend: CudaBackend
+
+    def __init__(self, backend: CudaBackend, request: contract.Request) -> None:
         super().__init__(backend, request)
         device, dtype, width, activation, dropout_p = request
         rows.check_width(width)
@@ -44,6 +46,20 @@ class Plan(contract.Plan):
         self._params = _Params(dropout=rows.row_dropout(dropout_p), width=width)
         self._draws = drop_threshold(dropout_p) > 0
         self._width = width
+
+    def expand(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        projected: Tensor,
+        seed: Tensor | None,
+        hidden: Tensor,
+    ) -> None:
+        if self.request.dropout_p or not self.backend.takes_product(x, weight, projected):
+            return super().expand(x, weight, bias, projected, seed, hidden)
+        activation = matmul.Activation(self.request.activation, hidden)
+        matmul.multiply(x, weight, projected, bias, activation=activation)
 
     def forward(self, projected: Tensor, seed: Tensor | None, hidden: Tensor) -> None:
         self.backward(projected, seed, None, hidden, None)

@@ -31,7 +31,9 @@ def for_card(variant: Variant) -> str:
 
 def for_emulator(variant: Variant) -> str:
     """The same for every architecture: the emulator is told that at each launch."""
-    substitutes = {_KERNELS / "common/ptx.cuh": CSRC / "emulator/ptx.h"}
+    substitutes = {
+        _KERNELS / f"common/{name}.cuh": CSRC / f"emulator/{name}.h" for name in ("ptx", "half2")
+    }
     return _program(variant, _EMULATOR_ENTRY, '#include "../emulator/cuda.h"', substitutes)
 
 

@@ -48,6 +48,20 @@ class Plan(interface.Plan):
 
     request: Request
 
+    def expand(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        projected: Tensor,
+        seed: Tensor | None,
+        hidden: Tensor,
+    ) -> None:
+        """`Backend.matmul` into `projected`, and then `forward`. A back end may fuse the two."""
+        # The bias goes in before the product is rounded, which could cross ReLU's kink.
+        self.backend.matmul(x, weight, projected, bias)
+        self.forward(projected, seed, hidden)
+
     def forward(self, projected: Tensor, seed: Tensor | None, hidden: Tensor) -> None:
         """`hidden` may be `projected` itself."""
         raise NotImplementedError
