@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from fastformer.backends import choice, tracing
-from fastformer.backends.cuda import matmul
+from fastformer.backends import tracing
+from fastformer.backends.cuda import BACKEND, matmul
 from fastformer.bench import accuracy
 from fastformer.bench.bert import BertStep
 from fastformer.bench.steps import STOCK
@@ -20,9 +21,7 @@ _LAYOUTS = {"forward": "nt", "input-gradient": "nn", "weight-gradient": "tn"}
 
 def workloads(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Workload]:
     """None but on a P100 in fp16. The sizes are BERT-base's, for 16 x 512 tokens and for 400."""
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return
-    if not choice.kernels("cuda").has_own_product(device, dtype):  # type: ignore[attr-defined]
+    if not _has_kernel(device, dtype):
         return
     for tokens in (8192,) if quick else (8192, 400):
         for inputs, outputs in ((768, 3072),) if quick else ((768, 768), (768, 3072), (3072, 768)):
@@ -31,6 +30,17 @@ def workloads(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator
             yield Product("weight-gradient", dtype, outputs, inputs, tokens)
     if not quick:
         yield BestPrecisionStep("best-precision", dtype, 16, 512)
+
+
+def checks(device: torch.device, dtype: torch.dtype) -> Iterator[Workload]:
+    """Each layout and each length of chain, at sizes that end inside a tile."""
+    for case, chain in product(_LAYOUTS, matmul.CHAINS) if _has_kernel(device, dtype) else ():
+        yield Product(case, dtype, 520, 392, chain * chain + 24)
+
+
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    is_card = device.type == "cuda" and torch.cuda.is_available()
+    return is_card and BACKEND.has_own_product(device, dtype)
 
 
 @dataclass(frozen=True)

@@ -103,14 +103,18 @@ def _kernel(variant: Variant) -> c_void_p:
 
 
 def half2_flags() -> tuple[str, ...]:
-    return ("-O2", "-mf16c") if "-mavx2" in _toolchain()[1] else ("-O2",)
+    return ("-O2", "-mf16c") if _has_avx2() else ("-O2",)
+
+
+def _has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @functools.cache
 def _toolchain() -> tuple[str, tuple[str, ...]]:
     """What identifies the compiler, and the command that it is run with."""
     command = (*host_compiler(), *_FLAGS)
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if _has_avx2():
         command += ("-mavx2", "-mfma")
     if is_sanitized():
         command += _SANITIZER_FLAGS

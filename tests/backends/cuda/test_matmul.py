@@ -231,10 +231,10 @@ class TestOnACard:
         self.winner, self.subjects = "half2", []
 
         def race(subject, device, prepare):
-            contenders = isolation.run(device, prepare)
+            contenders = isolation.run(device, prepare, subject)
             assert list(contenders) == ["cuBLAS", "half2"]
             for run in [*contenders.values()] * 2:
-                isolation.run(device, run)
+                isolation.run(device, run, subject)
             self.subjects.append(subject)
             return self.winner and verdicts.Verdict(subject, self.winner, {})
 
@@ -265,7 +265,7 @@ class TestOnACard:
 
     def test_a_wrong_kernel_is_caught_before_it_is_timed(self, monkeypatch):
         monkeypatch.setattr(matmul, "_ACTIVATIONS", ("gelu",))  # which the kernel takes for ReLU
-        with pytest.warns(UserWarning, match="matmul kernels failed their first-use check"):
+        with pytest.warns(UserWarning, match="matmul kernels failed .* activation is off"):
             assert not self.is_taken()
         with ff.use_backend("cuda"), pytest.raises(RuntimeError, match="first-use check"):
             self.is_taken()
