@@ -53,7 +53,7 @@ def product(a, b, dtype=HALF, **options):
 
 
 def schedule(a, b):
-    return matmul.schedule(len(a), b.shape[1], len(b), launch.multiprocessors(CPU))
+    return matmul.schedule(len(a), b.shape[1], len(b), launch.multiprocessors(a.device))
 
 
 def whole_numbers(noise, *shape):
@@ -64,7 +64,7 @@ def whole_numbers(noise, *shape):
 def as_documented(a, b):
     """In fp32. numpy rounds float64 straight to fp16, where torch would pass through fp32."""
     chain, split_depth = schedule(a, b)
-    a, b, total = a.double().numpy(), b.double().numpy(), np.float32(0)
+    a, b, total = a.cpu().double().numpy(), b.cpu().double().numpy(), np.float32(0)
     for start in range(0, len(b), split_depth):
         depths, sums, partial = range(start, min(start + split_depth, len(b))), np.float32(0), 0
         chained = len(depths) - (0 if chain == 16 else len(depths) % chain)
