@@ -9,6 +9,7 @@ kernel, on a file with a sentence on each line.
 """
 
 import argparse
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -29,6 +30,7 @@ from fastformer.backends.cuda.variant import Variant
 _MEANS = (0, 1, 5)  # of both operands, in standard deviations
 _DEPTHS = (64, 128, 512, 768, 2048, 3072, 8192)
 _MASKED_SHARE, _IGNORED = 0.15, -100
+_SENTENCES = 176  # in a batch: over 2,048 tokens, so that weights' gradients take the longest chain
 
 
 def main_loops(variant: Variant) -> dict[int, Counter[str]]:
@@ -118,8 +120,8 @@ def training(args: argparse.Namespace) -> None:
     common = Counter(word for sentence in sentences for word in sentence).most_common(1021)
     ids = {word: number for number, (word, _) in enumerate(common, 3)}  # after pad, mask, unknown
     rows = [torch.tensor([ids.get(word, 2) for word in each]) for each in sentences if each]
-    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
-    config = transformers.BertConfig(vocab_size=1024, num_hidden_layers=2, **sizes)
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 256}
+    config = transformers.BertConfig(vocab_size=1024, num_hidden_layers=1, **sizes)
 
     def train(is_half: bool) -> list[float]:
         torch.manual_seed(0)
@@ -129,7 +131,7 @@ def training(args: argparse.Namespace) -> None:
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, args.steps)
         scaler = torch.amp.GradScaler("cpu", 2**12, enabled=is_half)
         for _ in range(args.steps):
-            chosen = [rows[index] for index in torch.randint(len(rows), (192,))]
+            chosen = [rows[index] for index in torch.randint(len(rows), (_SENTENCES,))]
             batch = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True)
             with torch.autocast("cpu", torch.float16, enabled=is_half):
                 loss = model(**_masked(batch, batch > 0, 1)).loss
@@ -139,6 +141,8 @@ def training(args: argparse.Namespace) -> None:
             schedule.step()
             optimizer.zero_grad()
             losses.append(loss.item())
+            if len(losses) % 50 == 0:
+                print(f"step {len(losses)}: {losses[-1]:.4f}", file=sys.stderr)
         return losses
 
     runs = {"fp32": train(False)}
