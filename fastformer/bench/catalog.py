@@ -6,7 +6,7 @@ from itertools import chain, product
 
 import torch
 
-from fastformer.bench import families, host, layers, machine, whole_step
+from fastformer.bench import families, half2, host, layers, machine, whole_step
 from fastformer.bench.attention import Attention
 from fastformer.bench.bert import BertFineTuning, BertPreTraining, BertShape, BertStep
 from fastformer.bench.lengths import Pair, fitted_pair_lengths, fitted_sentence_lengths
@@ -63,6 +63,7 @@ def benchmarks(
                     "--dtype bf16 runs them all the same"
                 )
             plan[workload] = reason
+        plan |= {row: row.obstacle() for row in half2.workloads(device, dtype, quick)}
     if not quick:
         plan |= {workload: workload.obstacle() for workload in _host(device, dtypes)}
     return plan
