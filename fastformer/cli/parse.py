@@ -7,6 +7,7 @@ from fastformer.cli.training_options import positive_int
 from fastformer.recipes import checkpoints
 from fastformer.recipes.optimization import autocast
 from fastformer.recipes.parsing.parser import Parser, load
+from fastformer.recipes.parsing.trees import words_of
 from fastformer.recipes.text_files import InputError
 
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     model, notation = load(checkpoints.newest_model(args.model, training_options.say))
     parser = Parser(model.to(device), notation, args.num_beams)
     for block in transformer_options.input_blocks(args):
-        sentences = [line.split() for _, line in block]
+        sentences = [words_of(line) for _, line in block]
         for (number, _), words in zip(block, sentences, strict=True):
             if not parser.fits(words, args.max_length):
                 longest = model.config.longest

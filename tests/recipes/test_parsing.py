@@ -7,7 +7,7 @@ from fastformer.models import Transformer, TransformerConfig
 from fastformer.recipes.parsing import scoring
 from fastformer.recipes.parsing.notation import Notation, enough_tokens
 from fastformer.recipes.parsing.parser import Parser
-from fastformer.recipes.parsing.trees import read_trees
+from fastformer.recipes.parsing.trees import read_trees, words_of
 from fastformer.recipes.text_files import InputError
 
 CLEAN = "(ROOT (S (NP (NNS Cats)) (VP (VBP sleep) (PRN (-LRB- -LRB-) (RB often))) (. .)))"
@@ -43,6 +43,7 @@ def test_forms_of_one_tree(read, text):
 def test_any_depth_and_words_that_look_like_labels(read):
     text = f"(ROOT{' (NP' * 3000} (NN ROOT) (NN a\u00a0b){')' * 3001}"
     assert list(map(str, read(text))) == [text]
+    assert words_of(" ROOT\u2028a\u00a0b \u00a0\t") == read(text)[0].words
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,11 @@ class Tree(NamedTuple):
         return f"(ROOT{''.join(parts)})"
 
 
+def words_of(line: str) -> list[str]:
+    """As a treebank divides them, so that a no-break space stays within its word."""
+    return [word for word in re.findall(r"[^\s\x85\u2028\u2029]+", line, re.ASCII) if word.strip()]
+
+
 def escape(word: str) -> str:
     return word.replace("(", "-LRB-").replace(")", "-RRB-")
 
