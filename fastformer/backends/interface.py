@@ -71,7 +71,8 @@ class Request(Protocol):
 class Plan:
     """One back end's kernels for one request, with everything but pointers and sizes filled in.
 
-    Arithmetic is fp32 or better, inputs are never written to, and threads may share a plan.
+    Arithmetic is fp32 or better, but for the P100's fp16 product. Inputs are never written to, and
+    threads may share a plan.
     """
 
     def __init__(self, backend: "Backend", request: Any) -> None:

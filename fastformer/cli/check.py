@@ -3,7 +3,7 @@
 import argparse
 
 from fastformer.backends import choice
-from fastformer.bench import catalog, machine, report, runner, tables
+from fastformer.bench import catalog, half2, machine, report, runner, tables
 from fastformer.bench.workload import DTYPES
 from fastformer.cli import options
 
@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = options.set_up_device(args)
     dtypes = options.chosen_dtypes(args) or DTYPES.values()
-    workloads = (workload for dtype in dtypes for workload in catalog.checks(dtype))
+    workloads = (
+        w for dtype in dtypes for w in (*catalog.checks(dtype), *half2.checks(device, dtype))
+    )
     plan = options.select(dict.fromkeys(workloads), args.patterns)
     if args.list:
         options.show_plan(args, plan)

@@ -128,8 +128,8 @@ def packed_attention(
     """Attention within each sequence of [tokens, H, D] tensors, with the options of `attention`.
 
     Sequence i is rows cu_seqlens[i]:cu_seqlens[i + 1] (int32 or int64), and `cu_seqlens_k` defaults
-    to `cu_seqlens_q`. Rows outside every sequence give zeros. `max_seqlen_*` are upper bounds that
-    help to size a GPU's grid; the result does not depend on them.
+    to `cu_seqlens_q`. Rows outside every sequence give zeros. `max_seqlen_*` are hints that help
+    a GPU choose its tiles; the result is right whatever they are.
     """
     if cu_seqlens_k is None:
         cu_seqlens_k = cu_seqlens_q

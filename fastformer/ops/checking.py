@@ -88,7 +88,7 @@ def _repeat(run: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> _Re
 
 
 def _is_usual_state() -> bool:
-    """Nothing here calls a function written in Python."""
+    """What a `_Repeat` takes for granted, and no dispatch key shows."""
     return (
         choice.setting.name == "auto"
         and choice.setting.hands_over

@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None
-    # Hints for sizing a grid, 0 when unknown. The result must be right when they are too small.
+    # Hints for choosing tiles, 0 when unknown. The result must be right when they are too small.
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
     # fp32 [H, 2R + 1], contiguous; adds the element [h, R + clamp(j − p, −R, R)].
