@@ -38,7 +38,8 @@ def guarded(inputs: Inputs, options: Options, repeats_heads: bool) -> Tensor:
 
     Of torch's fused kernels, only flash attention on a card is sure to take grouped heads.
     """
-    inputs = without_padded_keys(inputs)
+    mask, bias = map(_unexpanded, inputs[3:5])
+    inputs = without_padded_keys(inputs._replace(mask=mask, bias=bias))
     out = attention(with_repeated_heads(inputs) if repeats_heads else inputs, options)
     term = inputs.bias if inputs.mask is None else inputs.mask
     if term is None or out.is_cpu:
@@ -50,7 +51,8 @@ def products_and_softmax(
     scale: float, query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> Tensor:
     """The plain formula in the inputs' dtype, with no mask, dropout or groups."""
-    return ((query * scale) @ key.mT).softmax(-1) @ value
+    out = ((query * scale) @ key.mT).softmax(-1) @ value
+    return out if query.is_contiguous() else torch.empty_like(query).copy_(out)
 
 
 def with_repeated_heads(inputs: Inputs) -> Inputs:
@@ -95,6 +97,13 @@ def without_padded_keys(inputs: Inputs) -> Inputs:
             is_seen = _allowed(term).mT
             key, value = key.where(is_seen, 0), value.where(is_seen, 0)
     return inputs._replace(key=key, value=value)
+
+
+def _unexpanded(term: Tensor | None) -> Tensor | None:
+    """torch would build an expanded mask in full."""
+    if term is None or term.requires_grad:
+        return term
+    return term[tuple([slice(1 if step == 0 else None) for step in term.stride()[:3]])]
 
 
 def _allowed(term: Tensor) -> Tensor:

@@ -121,6 +121,10 @@ def contest(
     sizes = sequences * request.heads, *lengths.typical_lengths(example)
     kind = request.kind()._replace(case=case_of(example, trains))
     job = Job(kind, sizes, trains, least_saving is not None)
+    # torch's gradients are wrong for a row whose whole bias is finfo.min. Only tensor cores that
+    # our kernels cannot use are worth that.
+    if trains and "bias" in request.given and not choice.kernels(chosen.backend).deferral(kind):
+        return chosen, None
     if not is_packed:
         rival = _dense_rival(request, job, example)
     elif (rival := _packed_rival(request, example, shares_offsets)) is not None:
@@ -165,7 +169,7 @@ def _dense_rival(request: Request, job: Job, example: Inputs) -> Rival | None:
     # For the rest, torch raises or builds every score.
     if request.key_size != request.value_size or options.dropout_p == 1 or options.scale <= 0:
         return None
-    if any(t is not None and t.shape[3] != key.shape[2] for t in (mask, bias)):
+    if not all(_suits_torch(term, key.shape[2]) for term in (mask, bias) if term is not None):
         return None
     if not all(t.numel() and t.stride(3) == 1 for t in example[:3]):
         return None
@@ -190,6 +194,12 @@ def _dense_rival(request: Request, job: Job, example: Inputs) -> Rival | None:
     if options.scale != 1 / math.sqrt(request.key_size):  # torch is slow to parse a keyword
         attend = partial(attend, scale=options.scale)
     return Rival("sdpa", lambda q, k, v, *_: attend(q, k, v, None, rate, is_causal))
+
+
+def _suits_torch(term: Tensor, keys: int) -> bool:
+    """Padded keys can be cleared for it only if they are the same in every head."""
+    by_head, by_query = (term.shape[axis] > 1 and term.stride(axis) != 0 for axis in (1, 2))
+    return (term.shape[3], term.stride(3)) == (keys, 1) and (by_query or not by_head)
 
 
 def _has_efficient_kernel(kind: Kind, architecture: int) -> bool:

@@ -4,6 +4,7 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 
 from fastformer.backends import switches
 from fastformer.backends.interface import Job, Kind
@@ -21,10 +22,13 @@ _LEAST_WEIGHTS = 2**17  # of a feed-forward net's matrix, from which our product
 _MOST_DECODED_QUERIES = 4  # these take our path for decoding, which waits only for memory
 _LEAST_SCORES_TO_LEAVE_A_BLOCK = 2**19
 _MOST_FORMULA_KEYS = 128
+_LONGEST_PROBE = 32  # beyond any vector's lanes
 
 
 def for_job(job: Job, instruction_set: str) -> str | None:
     kind, work = job.kind, math.prod(job.sizes)
+    if switches.has_saved_tensor_hooks():
+        return None
     if kind.op == "attention":
         if job.sizes[1] <= _MOST_DECODED_QUERIES and not job.trains:
             return None
@@ -34,18 +38,24 @@ def for_job(job: Job, instruction_set: str) -> str | None:
             return None
     elif kind.op.endswith("feed_forward") and math.prod(job.sizes[1:]) >= _LEAST_WEIGHTS:
         return None
-    if job.in_block or kind.dtype != torch.float32 or switches.has_saved_tensor_hooks():
+    if job.in_block or kind.dtype != torch.float32:
         return None
-    if work * (kind.head_size or 1) < _LEAST_WORK.get(kind.op, 0):
-        return "torch's own ops have the lower fixed cost, and the call is small"
-    return None
+    if work * (kind.head_size or 1) >= _LEAST_WORK.get(kind.op, 0):
+        return None
+    if kind.op == "attention":
+        queries, keys = (min(length, _LONGEST_PROBE) for length in job.sizes[1:])
+        if not _torch_shows_nan(queries, keys, "causal" in kind.features):
+            return None
+    return "torch's own ops have the lower fixed cost, and the call is small"
 
 
 def for_tiles(kind: Kind, instruction_set: str) -> str | None:
     """With dropout or a learned bias, torch has no fused kernel and builds every score."""
     if kind.dtype != torch.bfloat16 or instruction_set == "amx" or not torch_has_tiles():
         return None
-    if not set(kind.features) <= {"causal", "grouped", "mask", "bias"}:
+    # Its backward pass is wrong for a row whose whole bias is finfo.min.
+    bias = ["bias"] if kind.case and not kind.case.trains else []
+    if not set(kind.features) <= {"causal", "grouped", "mask", *bias}:
         return None
     return "torch multiplies bf16 on this CPU's AMX tiles, and these kernels do not"
 
@@ -60,3 +70,11 @@ def prefers_formula(job: Job) -> bool:
 def torch_has_tiles() -> bool:
     """Linux may refuse a process the tiles, though the CPU has them."""
     return torch.backends.mkldnn.is_available() and torch.cpu._init_amx()
+
+
+@functools.cache
+def _torch_shows_nan(queries: int, keys: int, is_causal: bool) -> bool:
+    """Over less than a vector of keys, torch may take a row of NaN for a masked one."""
+    query, key = (torch.ones(1, 1, n, 8, dtype=torch.float, device="cpu") for n in (queries, keys))
+    out = F.scaled_dot_product_attention(query * math.nan, key, key, is_causal=is_causal)
+    return bool(out.isnan().all())

@@ -38,7 +38,8 @@ def backend_of(function, *args, **options):
 
 
 @each_op
-def test_a_small_call_goes_to_torch_and_is_accurate(op):
+def test_a_small_call_goes_to_torch_and_is_accurate(monkeypatch, op):
+    monkeypatch.setattr(rules, "_torch_shows_nan", lambda *sizes: True)
     function, inputs = getattr(ff, op), OPS[op](5)
     assert backend_of(check, function, getattr(oracle, op), *inputs) in ("sdpa", "reference")
     check(function, getattr(oracle, op), *inputs)  # with no trace open
@@ -126,12 +127,27 @@ def test_decoding_stays_on_its_kernel():
     calls.check_attention(*inputs, mask=CPU.mask(50))
 
 
+@pytest.mark.parametrize("keys", [5, 16, 70])
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_small_call_does_not_hide_nan(keys, place, is_causal):
+    inputs = calls.qkv(CPU, 1, 2, 5, keys, size=16)
+    inputs[place].detach()[0, 0, 0, 0] = torch.nan
+    assert ff.scaled_dot_product_attention(*inputs, is_causal=is_causal)[0, 0, 0, 0].isnan()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_vector_of_keys_is_enough_for_torch(causal):
+    assert backend_of(ff.attention, *OPS["attention"](16), causal=causal) == "sdpa"
+
+
 def test_a_small_call_keeps_its_options():
-    calls.check_attention(*OPS["attention"](5), scale=0.7, causal=True)
+    calls.check_attention(*OPS["attention"](16), scale=0.7, causal=True)
     calls.check_loss(*OPS["linear_cross_entropy"](5), reduction="none", label_smoothing=0.1)
 
 
-def test_the_output_has_the_querys_layout():
+def test_the_output_has_the_querys_layout(monkeypatch):
+    monkeypatch.setattr(rules, "_torch_shows_nan", lambda *sizes: True)
     query, key, value = (CPU.randn(2, 5, 3, 8).transpose(1, 2) for _ in range(3))
     assert backend_of(ff.attention, query, key, value) == "sdpa"
     assert ff.attention(query, key, value).stride() == query.stride()
@@ -169,6 +185,9 @@ def amx(monkeypatch):
         ({"queries": 20}, {"mask": torch.arange(20) < 15}, "sdpa"),
         ({"queries": 20}, {"dropout_p": 0.1}, "cpu"),
         ({"queries": 20}, {"bias": CPU.randn(20, 20, dtype=torch.bfloat16)}, "cpu"),
+        ({"queries": 20}, {"bias": torch.zeros(20, dtype=torch.bfloat16)}, "cpu"),
+        ({"queries": 20, "grad": False}, {"bias": torch.zeros(20, dtype=torch.bfloat16)}, "sdpa"),
+        ({"queries": 20}, {"mask": CPU.mask(2, 1, 20)}, "cpu"),
         ({"queries": 20}, {"window": (3, 3)}, "cpu"),
         ({"queries": 20, "value_size": 8}, {}, "cpu"),
         ({"queries": 1, "keys": 200, "grad": False}, {}, "cpu"),
@@ -185,6 +204,14 @@ def test_beside_amx_a_layer_leaves_its_node_only_if_attention_is_large(amx):
     layer = ff.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
     with torch.autocast("cpu"):
         assert [count_nodes(layer(CPU.randn(1, length, 16))) for length in (64, 512)] == [1, 0]
+
+
+def test_beside_amx_the_layout_and_an_expanded_padding_mask_hold(amx):
+    query, key = (CPU.randn(2, 9, 3, 8, dtype=torch.bfloat16).transpose(1, 2) for _ in range(2))
+    assert ff.attention(query, key, key).stride() == query.stride()
+    key.detach()[:, :, 6:], mask = torch.nan, (torch.arange(9) < 6).expand(2, 3, 9, 9)
+    assert backend_of(ff.attention, query, key, key, mask=mask) == "sdpa"
+    assert ff.attention(query, key, key, mask=mask).isfinite().all()
 
 
 def test_our_own_tiles_and_compiled_graphs(amx):
