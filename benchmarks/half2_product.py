@@ -30,7 +30,7 @@ from fastformer.backends.cuda.variant import Variant
 _MEANS = (0, 1, 5)  # of both operands, in standard deviations
 _DEPTHS = (64, 128, 512, 768, 2048, 3072, 8192)
 _MASKED_SHARE, _IGNORED = 0.15, -100
-_SENTENCES = 176  # in a batch: over 2,048 tokens, so that weights' gradients take the longest chain
+_SENTENCES = 40  # in a batch
 
 
 def main_loops(variant: Variant) -> dict[int, Counter[str]]:
@@ -72,7 +72,7 @@ def errors(args: argparse.Namespace) -> None:
         pairs = (
             (torch.randn(512, k) + mean, (torch.randn(k, 512) + mean) * flips) for k in _DEPTHS
         )
-        _row(mean, *(f"{share_of_bound(a, b):.2f}" for a, b in pairs))
+        _row(mean, *(f"{share_of_bound(*matmul.laid_out('nt', a, b)):.2f}" for a, b in pairs))
 
     shares = defaultdict(list)
     half2_rounding.terms.clear()
@@ -120,7 +120,7 @@ def training(args: argparse.Namespace) -> None:
     common = Counter(word for sentence in sentences for word in sentence).most_common(1021)
     ids = {word: number for number, (word, _) in enumerate(common, 3)}  # after pad, mask, unknown
     rows = [torch.tensor([ids.get(word, 2) for word in each]) for each in sentences if each]
-    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 256}
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
     config = transformers.BertConfig(vocab_size=1024, num_hidden_layers=1, **sizes)
 
     def train(is_half: bool) -> list[float]:

@@ -29,7 +29,7 @@ def multiply(
     """As `Backend.matmul`, for fp16 operands on the CPU."""
     (rows, depth), columns = a.shape, b.shape[1]
     multiprocessors = nvidia.card(matmul.ARCHITECTURE).multiprocessors
-    chain, split_depth = matmul.schedule(rows, columns, depth, multiprocessors)
+    chain, split_depth = matmul.schedule(matmul.layout(a, b), rows, columns, depth, multiprocessors)
     left = F.pad(a.float(), (0, 0, 0, -rows % TILE)).contiguous().view(-1, TILE, depth)
     right = F.pad(b.float(), (0, -columns % TILE)).unflatten(1, (-1, TILE))
     right = right.transpose(0, 1).contiguous()

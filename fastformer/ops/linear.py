@@ -92,14 +92,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], outputs: Outputs) -> None:
 
 def _backward(ctx: Any, grad_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
+    x_needs_grad, learns, bias_needs_grad = ctx.needs_input_grad[:3]
     grad_out = as_dtype(grad_out, ctx.dtype)
     rows = as_rows(grad_out)
+    backend = ctx.backend
     return (
-        FORWARD(grad_out, weight.T, None, ctx.dtype, ctx.backend)[0] if x_needs_grad else None,
-        FORWARD(rows.T, as_rows(x).T, None, weight.dtype, ctx.backend)[0]
-        if weight_needs_grad
-        else None,
+        FORWARD(grad_out, weight.T, None, ctx.dtype, backend)[0] if x_needs_grad else None,
+        FORWARD(rows.T, as_rows(x).T, None, weight.dtype, backend)[0] if learns else None,
         rows.sum(0) if bias_needs_grad else None,
     )
 

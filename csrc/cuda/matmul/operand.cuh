@@ -31,9 +31,9 @@ struct Slab {
   }
 };
 
-// In both readers, a thread moves eight elements, and lines end up kSpread apart.
-// `fetch` only starts the loads, and
-// `commit` waits for them. The last line stands in for those beyond it, which spares a predicate.
+// In both readers, a thread moves eight elements, and lines end up kSpread apart. `fetch` only
+// starts the load, and `commit` waits for it. The last line stands in for those beyond it, which
+// spares a predicate.
 
 // For either operand, where neighbouring lines touch already.
 struct Copier {
@@ -59,8 +59,8 @@ struct Copier {
   }
 };
 
-// For contiguous lines. B's move by single elements, because its two halves of a word have to be
-// two lines. HFMA2 takes A's factor from either half, so there a word keeps its two depths.
+// For contiguous lines. B's move by single elements, since the halves of its words have to be two
+// lines. HFMA2 takes A's factor from either half, so there a word keeps its two depths.
 template <int kWidth>
 struct Transposer {
   static constexpr int kSpread = kWidth;

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_uint, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ MAX_SIZE = cards.MAX_GRID[1] * TILE  # of each axis
 _THREADS, _RUN = 256, 8
 _ACTIVATIONS = tuple(activations.FUNCTIONS)
 _FUNCTIONS = ", ".join(name.title().replace("_", "") for name in _ACTIVATIONS)
+
+# For each layout, the depth from which a chain may be used. Where partial sums grow steadily, the
+# relative error goes as chain / sqrt(depth). Gradients, in which a few tokens outweigh all others,
+# need shorter chains still.
+_FORWARD = {64: 2048, 32: 512, 16: 128}
+_LEAST_DEPTHS = {"nt": _FORWARD, "tt": _FORWARD, "nn": {32: 2048, 16: 128}, "tn": {16: 128}}
 
 # Estimates for a P100, in the time that an SM takes for one depth of a tile: about 0.12 µs.
 _BLOCK_COST = 32  # filling the pipeline, and the epilogue
@@ -81,7 +87,7 @@ def multiply(
     bias = bias if bias is None else bias.contiguous()
     result = _output(out, bias, accumulate, activation)
 
-    chain, split_depth = schedule(rows, columns, depth, multiprocessors(device))
+    chain, split_depth = schedule(name, rows, columns, depth, multiprocessors(device))
     operands = _Operand(a.data_ptr(), a.stride(0)), _Operand(b.data_ptr(), b.stride(0))
     params = _Params(*operands, result, depth, split_depth, chain)
     splits, runs = ceil_div(depth, split_depth), ceil_div(columns, _RUN)
@@ -117,7 +123,7 @@ def noise(
 
 
 @functools.lru_cache(maxsize=4096)
-def schedule(rows: int, columns: int, depth: int, multiprocessors: int) -> Schedule:
+def schedule(name: str, rows: int, columns: int, depth: int, multiprocessors: int) -> Schedule:
     """Splits the depth where that evens out the SMs' work by more than it costs."""
     tiles, chains = ceil_div(rows, TILE) * ceil_div(columns, TILE), ceil_div(depth, CHAINS[0])
 
@@ -128,18 +134,15 @@ def schedule(rows: int, columns: int, depth: int, multiprocessors: int) -> Sched
         return ceil_div(blocks, multiprocessors) * (split_depth + _BLOCK_COST) + adding
 
     depths = (ceil_div(chains, splits) * CHAINS[0] for splits in range(1, _MOST_SPLITS + 1))
-    return Schedule(_chain(rows * columns, depth), min(depths, key=cost))
+    return Schedule(_chain(name, rows * columns, depth), min(depths, key=cost))
 
 
-def _chain(results: int, depth: int) -> int:
-    """The longest that the accuracy rule allows.
-
-    Where partial sums grow steadily, the relative error goes as chain / sqrt(depth). And the rule
-    is relative to the largest result, which among few results may be small by chance.
-    """
+def _chain(name: str, results: int, depth: int) -> int:
+    """The longest that held the accuracy rule, for noise and for BERT's operands."""
+    # The rule is relative to the largest result, which among few may be small by chance.
     if results < TILE * TILE:
         return 0
-    return next((chain for chain in CHAINS if chain * chain <= 2 * depth), 0)
+    return next((chain for chain, least in _LEAST_DEPTHS[name].items() if depth >= least), 0)
 
 
 def _aligned(matrix: Tensor) -> Tensor:
@@ -181,7 +184,7 @@ def usual_variants(architecture: int) -> Iterator[Variant]:
 
 @functools.cache
 def variant(name: str | None) -> Variant:
-    common = {"op": OP, "dtype": torch.float16, "head_size": None, "threads": _THREADS}
+    common: Any = {"op": OP, "dtype": torch.float16, "head_size": None, "threads": _THREADS}
     source = "matmul/kernels.cuh"
     if name is None:
         return Variant(

@@ -18,7 +18,7 @@ _OURS, _THEIRS = "half2", "cuBLAS"
 
 def is_taken(backend: Backend, a: Tensor, b: Tensor, out: Tensor, full_range: bool) -> bool:
     """For fp16 operands on a card that has the kernel. Naming the back end forces it."""
-    sizes, device, layout = (*out.shape, a.shape[1]), a.device, matmul.layout(a, b)
+    sizes, device, layout = (a.shape[0], b.shape[1], a.shape[1]), a.device, matmul.layout(a, b)
     if not 0 < min(sizes) <= max(sizes) <= matmul.MAX_SIZE:
         return False
     if not verdicts.can_time(device):  # the emulator

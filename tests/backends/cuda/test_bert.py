@@ -89,7 +89,7 @@ def test_a_p100_trains_in_fp16_with_no_layers_product_left_to_torch(monkeypatch)
         assert train(model, torch.float16) == pytest.approx(expected, rel=5e-3)
     assert expected[-1] < 0.9 * expected[0]
     # Three for each of a layer's four projections, and for the loss, whose few results take fp32.
-    assert chains == {32: 2 * 2 * steps, 16: 2 * 10 * steps, 0: 3 * steps}
+    assert chains == {32: 2 * steps, 16: 2 * 11 * steps, 0: 3 * steps}
     # Torch is left with the three of the head's own `nn.Linear`, which is outside the layers.
     torchs = [
         e.input_shapes for e in profiler.events() if e.name.removeprefix("aten::") in PRODUCTS

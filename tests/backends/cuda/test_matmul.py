@@ -53,7 +53,9 @@ def product(a, b, dtype=HALF, **options):
 
 
 def schedule(a, b):
-    return matmul.schedule(len(a), b.shape[1], len(b), launch.multiprocessors(a.device))
+    return matmul.schedule(
+        matmul.layout(a, b), len(a), b.shape[1], len(b), launch.multiprocessors(a.device)
+    )
 
 
 def whole_numbers(noise, *shape):
@@ -98,7 +100,7 @@ def test_each_bit_is_that_of_the_documented_rounding(
 ):
     for module in (matmul, launch):
         monkeypatch.setattr(module, "multiprocessors", lambda _: multiprocessors)
-    a, b = noise(128, depth, std=scale), noise(depth, 128, std=scale)
+    a, b = noise(128, depth, std=scale), noise(128, depth, std=scale).t()
     assert schedule(a, b).chain == chain
     assert (schedule(a, b).split_depth < depth) == (multiprocessors > 1)
     out = product(a, b, torch.float32)
@@ -122,7 +124,7 @@ def test_a_term_is_rounded_once():
 )
 def test_the_accuracy_rule(noise, depth, mean, std, flips):
     """Each depth is the least for its chain. Results of both signs keep a tile out of fp32."""
-    a, b = noise(128, depth, mean=mean, std=std), noise(depth, 128, mean=mean, std=std) / 8
+    a, b = noise(128, depth, mean=mean, std=std), noise(128, depth, mean=mean, std=std).t() / 8
     b[:, ::2] *= -1 if flips else 1
     accuracy.check(product, lambda a, b: (a.double() @ b.double()).to(a.dtype), a, b)
 
@@ -204,7 +206,15 @@ def test_a_record_replays_with_its_copies_and_partial_sums(noise):
     [(8192, 3072, 768, 1), (768, 768, 8192, 3), (400, 768, 768, 2), (400, 768, 3072, 2)],
 )
 def test_the_depth_is_split_where_tiles_would_leave_sms_idle(rows, columns, depth, splits):
-    assert launch.ceil_div(depth, matmul.schedule(rows, columns, depth, 56).split_depth) == splits
+    split_depth = matmul.schedule("nt", rows, columns, depth, 56).split_depth
+    assert launch.ceil_div(depth, split_depth) == splits
+
+
+@pytest.mark.parametrize(
+    ("layout", "chains"), [("nt", [0, 32, 64]), ("nn", [0, 16, 32]), ("tn", [0, 16, 16])]
+)
+def test_gradients_take_shorter_chains(layout, chains):
+    assert [matmul.schedule(layout, 768, 768, k, 56).chain for k in (64, 768, 3072)] == chains
 
 
 @pytest.mark.parametrize(

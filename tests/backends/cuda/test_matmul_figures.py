@@ -26,6 +26,7 @@ def test_the_fast_model_rounds_as_the_kernel_does(script, depth):
     )
     a[128:], b[:, 128:] = a[128:].abs(), b[:, 128:].abs()  # a tile of one sign
     a[0, 9], b[9, 129] = 300, 300  # and one that overflows
+    a, b = matmul.laid_out("nt", a, b)
     model.terms.clear()
     for dtype, addend in ((torch.float32, None), (torch.float16, bias)):
         ours, theirs = torch.ones(2, 130, 131, dtype=dtype)
