@@ -99,10 +99,12 @@ class LaneHistory {
     readers_ |= own;
   }
 
+  // Of lanes that store to one place, any may win. Triton has several store one sum, which each may
+  // have rounded in its own way.
   void write(u64 address, int size, int lane, bool changes) {
     const Badges bytes = bytes_of(address, size), own = bytes & kBadges[lane];
-    if (changes && ((readers_ | writers_) & bytes & ~own)) {
-      fail("race: lane %d overwrites what another lane used", lane);
+    if (changes && (readers_ & bytes & ~own)) {
+      fail("race: lane %d overwrites what another lane read", lane);
     }
     writers_ |= own;
   }

@@ -62,7 +62,7 @@ FAULTS = {
     ),
     "lanes, after a read": (
         "xor.b32 %r2, own, {}; ld.shared.u32 %r1, [%r2]; st.shared.u32 [own], 1;",
-        *(0, 64, "race: lane 0 overwrites what another lane used"),
+        *(0, 64, "race: lane 0 overwrites what another lane read"),
     ),
     "read after atomics": (
         "red.shared.add.u32 [0], 1; {} ld.shared.u32 %r1, [0];",
