@@ -12,8 +12,8 @@ pytestmark = pytest.mark.thorough
 HERE, SUITE = "tests/backends/triton", ("tests/ops", "tests/blocks")
 
 
-def assert_pass_interpreted(*paths):
-    processes.assert_tests_pass(*paths, "--backend", "triton", TRITON_INTERPRET="1")
+def assert_pass_interpreted(*arguments):
+    processes.assert_tests_pass(*arguments, "--backend", "triton", TRITON_INTERPRET="1")
 
 
 def test_the_shared_suite_and_what_is_particular_to_these_kernels():
@@ -28,4 +28,12 @@ def test_the_code_for_hopper_in_bf16():
 
 def test_a_small_bert_trains():
     pytest.importorskip("transformers")
-    assert_pass_interpreted(f"{HERE}/bert_cases.py")
+    assert_pass_interpreted(f"{HERE}/bert_cases.py", "-k", "padded")
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_small_bert_trains_without_padding():
+    """Its twenty steps take less time to compile and run than Triton takes to interpret them."""
+    pytest.importorskip("transformers")
+    selection = (f"{HERE}/bert_cases.py", "-k", "packed")
+    processes.assert_tests_pass(*selection, "--backend", "triton", "--ptx", "sm_80")
