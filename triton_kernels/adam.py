@@ -2,6 +2,9 @@
 
 A program takes one chunk of one tensor. `adam_squares` leaves a sum for each chunk, one program of
 `adam_judge` adds those in a fixed order and counts the step, and `adam_update` does the rest.
+
+Addresses come from the table, so their alignment is known only at run time. A chunk is therefore
+walked in two loops: whole blocks by vectors, and then whatever is left by single elements.
 """
 
 import triton
@@ -31,6 +34,27 @@ def _floats(address: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def _end_of_vectors(start: tl.tensor, end: tl.tensor, joined_addresses: tl.tensor) -> tl.tensor:
+    return tl.where((joined_addresses & 15) == 0, end - (end - start) % BLOCK, start)
+
+
+@device_function
+def _block(
+    address: tl.tensor, start: tl.tensor, vectors: tl.constexpr, dtype: tl.constexpr = tl.float32
+) -> tl.tensor:
+    size: tl.constexpr = dtype.primitive_bitwidth // 8
+    first = (address + start * size).to(tl.pointer_type(dtype))
+    if vectors:  # of four elements in any dtype, so that a thread keeps the same ones
+        first = tl.multiple_of(first, 4 * size)
+    return first + tl.arange(0, BLOCK)
+
+
+@device_function
+def _inside(start: tl.tensor, end: tl.tensor, vectors: tl.constexpr) -> tl.tensor:
+    return tl.full((BLOCK,), 1, tl.int1) if vectors else start + tl.arange(0, BLOCK) < end
+
+
+@device_function
 def _bias_correction(share: tl.tensor, step: tl.tensor) -> tl.tensor:
     """1 − (1 − share) ** step, by doubling. The power itself would cancel in fp32."""
     total, bits = share * 0, step.to(tl.int32)
@@ -45,15 +69,16 @@ def adam_squares(
     places: tl.tensor, tensors: tl.tensor, scale: tl.tensor, sums: tl.tensor, chunk: tl.constexpr
 ) -> None:
     tensor, start, end = _find_chunk(places, tensors, chunk)
-    grad, total = _floats(places + tensor * _COLUMNS + 1), tl.zeros((BLOCK,), tl.float32)
+    grad, total = tl.load(places + tensor * _COLUMNS + 1), tl.zeros((BLOCK,), tl.float32)
     factor = 1.0
     if scale is not None:
         factor = tl.div_rn(1.0, tl.load(scale))
-    while start < end:
-        at = start + tl.arange(0, BLOCK)
-        g = tl.load(grad + at, at < end, 0.0) * factor
-        total += g * g
-        start += BLOCK
+    for vectors in tl.static_range(1, -1, -1):
+        stop = _end_of_vectors(start, end, grad) if vectors else end
+        while start < stop:
+            g = tl.load(_block(grad, start, vectors), _inside(start, end, vectors), 0.0) * factor
+            total += g * g
+            start += BLOCK
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 
@@ -106,8 +131,8 @@ def adam_update(
 ) -> None:
     tensor, start, end = _find_chunk(places, tensors, chunk)
     place, own = places + tensor * _COLUMNS, options + tensor * _COLUMNS
-    weight, grad = _floats(place), _floats(place + 1)
-    mean, square = _floats(place + 2), _floats(place + 3)
+    weight, grad = tl.load(place), tl.load(place + 1)
+    mean, square = tl.load(place + 2), tl.load(place + 3)
     step, copy = tl.load(_floats(place + 4)), tl.load(place + 5)
     mean_share, square_decay, square_share = tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
     eps, l2, shrink = tl.load(own + 4), tl.load(own + 5), tl.load(own + 6)
@@ -115,24 +140,26 @@ def adam_update(
     step_size = tl.div_rn(tl.load(own), _bias_correction(mean_share, step))
     boost = tl.div_rn(1.0, tl.sqrt_rn(_bias_correction(square_share, step)))
 
-    while start < end:
-        at = start + tl.arange(0, BLOCK)
-        inside = at < end
-        w = tl.load(weight + at, inside)
-        if updates:
-            g = tl.load(grad + at, inside) * factor
-            g = tl.where(l2 != 0, g + l2 * w, g)
-            m = tl.load(mean + at, inside)
-            m += mean_share * (g - m)
-            v = square_decay * tl.load(square + at, inside) + square_share * g * g
-            w = w * shrink - step_size * m / (tl.sqrt_rn(v) * boost + eps)
-            tl.store(weight + at, w, inside)
-            tl.store(mean + at, m, inside)
-            tl.store(square + at, v, inside)
-        if copy_type is not None:  # noqa: SIM102 (one test is at compile time)
-            if copy != 0:
-                store_rounded(copy.to(tl.pointer_type(copy_type)) + at, w, inside)
-        start += BLOCK
+    for vectors in tl.static_range(1, -1, -1):
+        stop = _end_of_vectors(start, end, weight | grad | mean | square | copy) if vectors else end
+        while start < stop:
+            inside, weights = _inside(start, end, vectors), _block(weight, start, vectors)
+            w = tl.load(weights, inside)
+            if updates:
+                means, squares = _block(mean, start, vectors), _block(square, start, vectors)
+                g = tl.load(_block(grad, start, vectors), inside) * factor
+                g = tl.where(l2 != 0, g + l2 * w, g)
+                m = tl.load(means, inside)
+                m += mean_share * (g - m)
+                v = square_decay * tl.load(squares, inside) + square_share * g * g
+                w = w * shrink - step_size * m / (tl.sqrt_rn(v) * boost + eps)
+                tl.store(weights, w, inside)
+                tl.store(means, m, inside)
+                tl.store(squares, v, inside)
+            if copy_type is not None:  # noqa: SIM102 (one test is at compile time)
+                if copy != 0:
+                    store_rounded(_block(copy, start, vectors, copy_type), w, inside)
+            start += BLOCK
 
 
 @triton.jit

@@ -15,7 +15,7 @@ SHAPES = [(adam.CHUNK + 37,), (3, 5), (1,), (2, 64)]
 def weights_of(backend):
     """One starts at an address that no vector may be loaded from."""
     weights = [backend.randn(*shape) for shape in SHAPES]
-    return [*weights, backend.randn(34, grad=False)[1:].requires_grad_()]
+    return [*weights, backend.randn(1100, grad=False)[1:].requires_grad_()]
 
 
 def groups(weights):

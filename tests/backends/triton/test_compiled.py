@@ -141,4 +141,5 @@ def test_the_row_kernels_move_whole_vectors():
     for workload in ahead_of_time.usual_workloads():
         if workload.dtype == BF16 and not workload.head_size:
             for binary in compile_workload(workload, 80):
-                assert "ld.global.v4" in binary.asm["ptx"], binary.name
+                if binary.name != "adam_judge":  # one program, which reads a sum for each chunk
+                    assert "ld.global.v4" in binary.asm["ptx"], binary.name
