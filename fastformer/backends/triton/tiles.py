@@ -46,6 +46,7 @@ _HALF_PRECISION = {
 }
 # sm_80 and head size 128, when several options make a tile busy: 128 held keys would spill.
 _CROWDED =            _row((128, 32, 8, 3), (128, 32, 8, 2), (32, 64, 8, 2),  (32, 32, 4, 2))
+_MOST_CROWDED =       _row((128, 32, 8, 3), (128, 32, 8, 2), (32, 32, 8, 2),  (32, 32, 4, 2))
 _WIDEST_HEADS =       _row((64, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 4, 2))
 _SINGLE_PRECISION = {
     64:               _row((64, 32, 8, 2),  (64, 32, 8, 2),  (32, 32, 8, 2),  (32, 32, 4, 2)),
@@ -75,7 +76,7 @@ def attention_tiles(
         return _WIDEST_HEADS
     family = 90 if 90 <= architecture < 120 else 80
     if (family, size) == (80, 128) and extras > 1:
-        return _CROWDED
+        return _CROWDED if extras < 4 else _MOST_CROWDED
     return _HALF_PRECISION[family, size, extras > 0]
 
 
