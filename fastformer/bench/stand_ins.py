@@ -143,10 +143,10 @@ def _counted_cpu() -> None:
 
 
 def _idle_cuda() -> None:
-    """The emulator of a P100, with libraries that are never built."""
+    """The emulator of a P100, unless another card is named, with libraries that are never built."""
     from fastformer.backends.cuda import emulator
 
-    os.environ["FASTFORMER_CUDA_EMULATE"] = "sm_60"
+    os.environ.setdefault("FASTFORMER_CUDA_EMULATE", "sm_60")
     entry = ctypes.CFUNCTYPE(ctypes.c_void_p)(idle_kernel)
     library = SimpleNamespace(ff_run_grid=entry, ff_entry=entry)
     _replace(emulator, _load=lambda *_: library, host_compiler=tuple)
