@@ -37,11 +37,13 @@ MARKERS = (
     "gpu: needs a real card",
     "hands_over: `auto` gives calls to torch where that is faster, as it does for users",
     "thorough: a simulated or sanitized suite, or a sweep of compilations; needs --thorough",
+    "exhaustive: a thorough test beyond the sample that CI has time for; needs --exhaustive",
 )
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the tests marked thorough too")
+    parser.addoption("--exhaustive", action="store_true", help="and those marked exhaustive")
     parser.addoption(
         "--all-architectures", action="store_true", help="of transformers' text models"
     )
@@ -144,6 +146,10 @@ def _is_thorough(item):
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("exhaustive"):
+        return
+    if item.get_closest_marker("exhaustive"):
+        pytest.skip("slow; --exhaustive runs it")
     if _is_thorough(item) and not item.config.getoption("thorough"):
         pytest.skip("slow; --thorough runs it")
 

@@ -34,7 +34,9 @@ def main_loop(architecture, dtype, head_size, direction, short=False):
 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("tuned_compiler")
-@pytest.mark.parametrize("head_size", [32, 64, 128])
+@pytest.mark.parametrize(
+    "head_size", [64, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (32, 128))]
+)
 @pytest.mark.parametrize(
     ("architecture", "dtype", "shared_kb"),
     [(60, torch.float32, 48), (60, torch.float16, 48), (75, torch.float16, 64)],

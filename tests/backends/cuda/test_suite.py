@@ -4,24 +4,29 @@ import pytest
 
 from tests.backends.cuda import processes
 
-pytestmark = pytest.mark.thorough
+pytestmark, exhaustive = pytest.mark.thorough, pytest.mark.exhaustive
 SUITE = ("tests/ops", "tests/blocks", "--backend", "cuda")
 FP16 = "(fp16 or torch.float16)"  # the only dtype in which cards differ in their kernels
 
 
 @pytest.mark.usefixtures("emulate", "pascal_compiler")
 @pytest.mark.parametrize(
-    ("architecture", "selection"),
-    [("sm_60", ""), ("sm_75", f"core or {FP16}"), ("sm_80", "test_attention.py and fp16")],
-    ids=["sm_60", "sm_75", "sm_80"],
+    ("architecture", "marker", "selection"),
+    [
+        pytest.param("sm_60", "core", "", id="sm_60-core"),
+        pytest.param("sm_75", "core", "", id="sm_75-core"),
+        pytest.param("sm_60", "not core", "", id="sm_60-rest", marks=exhaustive),
+        pytest.param("sm_75", "not core", FP16, id="sm_75-rest", marks=exhaustive),
+        pytest.param("sm_80", "", "test_attention.py and fp16", id="sm_80", marks=exhaustive),
+    ],
 )
-def test_the_compiled_kernels(architecture, selection):
-    processes.assert_tests_pass(*SUITE, "--ptx", architecture, "-k", selection)
+def test_the_compiled_kernels(architecture, marker, selection):
+    processes.assert_tests_pass(*SUITE, "--ptx", architecture, "-m", marker, "-k", selection)
 
 
 @pytest.mark.parametrize(
     ("architecture", "order", "selection"),
-    [(60, "forward", ""), (75, "reverse", f"attention and {FP16}")],
+    [pytest.param(60, "forward", "", marks=exhaustive), (75, "reverse", f"attention and {FP16}")],
     ids=["sm_60", "sm_75"],
 )
 def test_the_emulator_runs_every_kernel(emulate, architecture, order, selection):

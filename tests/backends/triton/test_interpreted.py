@@ -16,8 +16,13 @@ def assert_pass_interpreted(*arguments):
     processes.assert_tests_pass(*arguments, "--backend", "triton", TRITON_INTERPRET="1")
 
 
-def test_the_shared_suite_and_what_is_particular_to_these_kernels():
-    assert_pass_interpreted(*SUITE, f"{HERE}/kernel_cases.py")
+@pytest.mark.parametrize("marker", ["core", pytest.param("not core", marks=pytest.mark.exhaustive)])
+def test_the_shared_suite(marker):
+    assert_pass_interpreted(*SUITE, "-m", marker)
+
+
+def test_what_is_particular_to_these_kernels():
+    assert_pass_interpreted(f"{HERE}/kernel_cases.py")
 
 
 @pytest.mark.usefixtures("compiler")
