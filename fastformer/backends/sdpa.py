@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options, Request
+from fastformer.backends.tuples import replaced
 
 
 def can_express(request: Request, is_square: bool, bias: Tensor | None) -> bool:
@@ -38,8 +39,8 @@ def guarded(inputs: Inputs, options: Options, repeats_heads: bool) -> Tensor:
 
     Of torch's fused kernels, only flash attention on a card is sure to take grouped heads.
     """
-    mask, bias = map(_unexpanded, inputs[3:5])
-    inputs = without_padded_keys(inputs._replace(mask=mask, bias=bias))
+    mask, bias = map(_unexpanded, (inputs.mask, inputs.bias))
+    inputs = without_padded_keys(replaced(inputs, mask=mask, bias=bias))
     out = attention(with_repeated_heads(inputs) if repeats_heads else inputs, options)
     term = inputs.bias if inputs.mask is None else inputs.mask
     if term is None or out.is_cpu:
@@ -60,8 +61,8 @@ def with_repeated_heads(inputs: Inputs) -> Inputs:
     group = inputs.query.shape[1] // max(inputs.key.shape[1], 1)
     if group <= 1:
         return inputs
-    key, value = (t.repeat_interleave(group, 1) for t in inputs[1:3])
-    return inputs._replace(key=key, value=value)
+    key, value = (t.repeat_interleave(group, 1) for t in (inputs.key, inputs.value))
+    return replaced(inputs, key=key, value=value)
 
 
 def can_express_with_mask(request: Request) -> bool:
@@ -72,7 +73,7 @@ def can_express_with_mask(request: Request) -> bool:
 
 def attention_with_mask(inputs: Inputs, options: Options) -> Tensor:
     """Joins the window, the mask and the bias into one term, which is far less than the scores."""
-    query, key, value, mask, bias = inputs[:5]
+    query, key, value, mask, bias, *_ = inputs
     if options.window_left != UNBOUNDED or options.window_right != UNBOUNDED:
         queries, keys = query.shape[2], key.shape[2]
         shift = 0 if options.top_left else keys - queries
@@ -86,7 +87,7 @@ def attention_with_mask(inputs: Inputs, options: Options) -> Tensor:
         bias = bias.to(torch.promote_types(bias.dtype, query.dtype))
         mask, bias = None, bias if mask is None else bias.where(mask, -math.inf)
     joined = Inputs(query, key, value, mask, bias)
-    return attention(joined, options._replace(window_right=UNBOUNDED))
+    return attention(joined, replaced(options, window_right=UNBOUNDED))
 
 
 def without_padded_keys(inputs: Inputs) -> Inputs:
@@ -96,7 +97,7 @@ def without_padded_keys(inputs: Inputs) -> Inputs:
         if term is not None and term.shape[1:3] == (1, 1):
             is_seen = _allowed(term).mT
             key, value = key.where(is_seen, 0), value.where(is_seen, 0)
-    return inputs._replace(key=key, value=value)
+    return replaced(inputs, key=key, value=value)
 
 
 def _unexpanded(term: Tensor | None) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastformer.backends.interface import bound
+from fastformer.backends.tuples import replaced
 from fastformer.ops import fixed_size
 from fastformer.ops.attention import Window, attention, packed_attention
 
@@ -68,8 +69,8 @@ class Layout(NamedTuple):
         if term.dim() < 4:
             term = term[(None,) * (4 - term.dim())]
         if term.dtype == torch.bool:
-            return self._replace(mask=term if self.mask is None else self.mask & term)
-        return self._replace(bias=term if self.bias is None else self.bias + term)
+            return replaced(self, mask=term if self.mask is None else self.mask & term)
+        return replaced(self, bias=term if self.bias is None else self.bias + term)
 
     def pack(self, padded: Tensor, filler: int = 0) -> Tensor:
         """[B, L, ...] to [tokens, ...]. Spare rows get `filler`."""
@@ -81,7 +82,9 @@ class Layout(NamedTuple):
         if self.spare is not None:
             packed = packed.masked_fill(self._spare(packed), 0)
         padded = packed.new_zeros((self.batch * self.length, *packed.shape[1:]))
-        return padded.index_copy_(0, self.slots()[1], packed).unflatten(0, self[:2])
+        return padded.index_copy_(0, self.slots()[1], packed).unflatten(
+            0, (self.batch, self.length)
+        )
 
     def slots(self) -> tuple[Tensor, Tensor]:
         """`real` and `rows`. A flattened batch gets those of padding on the right."""

@@ -35,7 +35,7 @@ class NormKind(NamedTuple):
 # The classes that are known to do just what their name says. Each projection has a `weight` and a
 # `bias`, and True here if the weight is [inputs, outputs].
 LINEARS: dict[type, bool] = {nn.Linear: False, NonDynamicallyQuantizableLinear: False}
-DROPOUTS: set[type] = {nn.Dropout}
+DROPOUTS: list[type] = [nn.Dropout]  # torch 2.8 cannot trace a search in a set
 NORMS: dict[type, NormKind] = {
     nn.LayerNorm: NormKind(True, "eps"),
     nn.RMSNorm: NormKind(False, "eps"),

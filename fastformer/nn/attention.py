@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.backends.tuples import replaced
 from fastformer.blocks import leaves
 from fastformer.blocks.layout import Cross, Layout
 from fastformer.nn.swapping import adopt
@@ -82,7 +83,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             queries, keys = self._padded(query), self._padded(key)
             if padding is not None:
                 check_mask("key_padding_mask", padding)
-                shape = keys[:2] if key.dim() == 3 else (keys.length,)
+                shape = (keys.batch, keys.length) if key.dim() == 3 else (keys.length,)
                 check_shape(
                     "key_padding_mask", padding, shape, "an entry for each key", BadModuleValue
                 )
@@ -96,13 +97,13 @@ class MultiheadAttention(nn.MultiheadAttention):
             pairs = self._pair_mask(attn_mask, queries.batch, queries.length, keys.length)
             is_square = queries.length == keys.length and not (added or isinstance(padding, Cross))
             if is_causal and is_square and (trusted or not pairs.is_cpu or is_causal_mask(pairs)):
-                keys = keys._replace(causal=True)
+                keys = replaced(keys, causal=True)
             elif not trusted:
                 keys = keys.restricted(allowing(pairs))
         if added:
             mask = None if keys.mask is None else F.pad(keys.mask, (0, added), value=True)
             bias = None if keys.bias is None else F.pad(keys.bias, (0, added))
-            keys = keys._replace(length=keys.length + added, mask=mask, bias=bias)
+            keys = replaced(keys, length=keys.length + added, mask=mask, bias=bias)
         if trusted and not keys.causal:  # torch aligns causality top-left
             keys = keys.restricted(
                 query.new_ones((queries.length, keys.length), dtype=torch.bool).tril()

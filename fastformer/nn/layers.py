@@ -58,7 +58,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if getattr(src, "is_nested", False) or has_own_blocks(self, nn.TransformerEncoderLayer):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         masks = src_key_padding_mask, src_mask, is_causal
-        return _run(self, _ENCODER[bool(self.norm_first)], {"src": src}, masks)
+        return _run(self, _ENCODER[1 if self.norm_first else 0], {"src": src}, masks)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -85,7 +85,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         own = tgt_key_padding_mask, tgt_mask, tgt_is_causal
         other = memory_key_padding_mask, memory_mask, memory_is_causal
-        block = _DECODER[bool(self.norm_first)]
+        block = _DECODER[1 if self.norm_first else 0]
         return _run(self, block, {"tgt": tgt, "memory": memory}, own, other)
 
 

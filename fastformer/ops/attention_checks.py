@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.reference.attention import UNBOUNDED, Inputs, Options
+from fastformer.backends.tuples import replaced
 from fastformer.ops import arguments
 from fastformer.ops.attention_routes import route
 from fastformer.ops.errors import BadType, BadValue
@@ -132,9 +133,9 @@ def prepare(
     def cast_and_attend(*tensors: Any) -> Any:
         inputs = arrange(*[arguments.as_dtype(t, dtype) for t in tensors[:3]], *tensors[3:])
         if inputs.bias is not None and inputs.bias.dtype != dtype:
-            inputs = inputs._replace(bias=inputs.bias.float())
+            inputs = replaced(inputs, bias=inputs.bias.float())
         if inputs.relative_bias is not None and dtype != torch.float64:
-            inputs = inputs._replace(relative_bias=inputs.relative_bias.float())
+            inputs = replaced(inputs, relative_bias=inputs.relative_bias.float())
         return attend(*inputs)
 
     return cast_and_attend
@@ -179,7 +180,8 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
 
 
 def check_broadcasts(name: str, tensor: Tensor, scores: tuple[int, ...]) -> None:
-    sizes = zip(reversed(tensor.shape), reversed(scores), strict=False)
+    # Of equal lengths, for torch 2.8's compiler
+    sizes = zip(tensor.shape[::-1], scores[::-1][: tensor.dim()], strict=False)
     if tensor.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
         raise BadValue(
             f"{name} of shape {list(tensor.shape)} does not broadcast to the scores, {list(scores)}"

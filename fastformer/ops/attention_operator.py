@@ -40,7 +40,13 @@ NO_SLOPE_GRADIENT = "no kernel gives a gradient for alibi_slopes"
 
 def on_kernels(eager: bool, caller: str, backend: str, request: Request, example: Inputs) -> Attend:
     options = request.options
-    differentiable = (*example[:3], example.bias, example.relative_bias)
+    differentiable = (
+        example.query,
+        example.key,
+        example.value,
+        example.bias,
+        example.relative_bias,
+    )
     forward, plan = FORWARD.bind(eager, backend, request, differentiable)
     scored = example.query, example.key, example.bias, example.relative_bias
     keep_remainder = request.dtype != torch.float32 and any(map(needs_grad, scored))
@@ -54,8 +60,8 @@ def on_kernels(eager: bool, caller: str, backend: str, request: Request, example
     def run(*fields: Any) -> Tensor:
         inputs = Inputs(*fields)
         seed = draw_seed(options.dropout_p, request.device) if options.dropout_p else None
-        hints = inputs[_SEED + 1 : _INPUTS]
-        return forward(*inputs[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
+        hints = inputs.max_seqlen_q, inputs.max_seqlen_k
+        return forward(*tuple(inputs)[:_SEED], seed, *hints, *constants, inputs.relative_bias)[0]
 
     return run
 

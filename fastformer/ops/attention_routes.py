@@ -21,6 +21,7 @@ from fastformer.backends.reference.attention import (
     formula_with_weights,
     packed_formula_for_export,
 )
+from fastformer.backends.tuples import replaced
 from fastformer.ops.attention_operator import (
     NO_SLOPE_GRADIENT,
     Attend,
@@ -54,7 +55,7 @@ def route(
     shares_offsets: bool,
 ) -> Attend:
     """What runs every call whose inputs are like the example's, once they are cast to `dtype`."""
-    request = Request.of(example, options, needs_grad(example.bias))._replace(dtype=dtype)
+    request = replaced(Request.of(example, options, needs_grad(example.bias)), dtype=dtype)
     uncovered = subclass = why_no_kernel(*example)
     if return_weights:
         uncovered = "no kernel builds the matrix for return_weights"

@@ -122,6 +122,11 @@ def _signature(check: Any, tensors: tuple[Any, ...], options: tuple[Any, ...]) -
     return (*facts, half, choice.settings(device))
 
 
+def has_plain_type(tensor: Any) -> bool:
+    """For code that is compiled: torch 2.8 cannot trace a search in a set."""
+    return type(tensor) in (Tensor, Parameter)
+
+
 def describe(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
     """Each tensor's shape, dtype, device and need of a gradient; None unless all are plain."""
     facts: list[Any] = []

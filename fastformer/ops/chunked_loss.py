@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastformer.backends.reference.cross_entropy import Plan
+from fastformer.backends.tuples import replaced
 from fastformer.ops import fixed_size
 from fastformer.ops.arguments import MaybeTensor
 
@@ -71,7 +72,7 @@ class ProjectedLoss(NamedTuple):
         """
         if (kept := self._kept_rows(count)) is None:
             return self._run_all_rows(grad_losses, grad_input, grad_weight, grad_bias)
-        job = self._replace(input=self.input[kept], target=self.target[kept])
+        job = replaced(self, input=self.input[kept], target=self.target[kept])
         grad_kept = None if grad_input is None else grad_input.new_empty(job.input.shape)
         losses = job._run_all_rows(
             None if grad_losses is None else grad_losses[kept], grad_kept, grad_weight, grad_bias

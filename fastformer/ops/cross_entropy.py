@@ -1,5 +1,7 @@
 """A projection and its cross-entropy loss, without ever holding all the logits."""
 
+from __future__ import annotations  # torch 2.8 cannot trace those of inner functions
+
 from collections.abc import Callable
 from typing import Any
 

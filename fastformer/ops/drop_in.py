@@ -1,5 +1,7 @@
 """Checks a call in the terms of torch's `scaled_dot_product_attention`, and arranges its axes."""
 
+from __future__ import annotations  # torch 2.8 cannot trace those of inner functions
+
 import math
 from collections.abc import Callable
 from typing import Any

@@ -10,7 +10,7 @@ from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.backends.reference.layer_norm import Plan, Request
 from fastformer.ops.arguments import as_dtype, contiguous, draw_seed
-from fastformer.ops.checking import PLAIN_TENSORS
+from fastformer.ops.checking import has_plain_type
 from fastformer.ops.operator import Operator, Outputs
 
 
@@ -29,7 +29,7 @@ def add_dropout(x: Tensor, residual: Tensor | None, dropout_p: float) -> Tensor:
 
 
 def _fits(tensor: Tensor, x: Tensor) -> bool:
-    if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_nested:
+    if not has_plain_type(tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     is_like_x = tensor.shape == x.shape and tensor.device == x.device
     return is_like_x and tensor.dtype in KERNEL_DTYPES and x.dim() > 0 and x.numel() > 0

@@ -1,5 +1,7 @@
 """Two matrix products with the bias, the activation and dropout fused between them."""
 
+from __future__ import annotations  # torch 2.8 cannot trace those of inner functions
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastformer.backends import choice, rivals
 from fastformer.backends.interface import Job
 from fastformer.backends.reference.gated_feed_forward import OP, Plan, Request, formula
+from fastformer.backends.tuples import replaced
 from fastformer.ops import arguments, subclasses
 from fastformer.ops.arguments import as_rows, autocast
 from fastformer.ops.checking import checked
@@ -55,7 +56,7 @@ def _check(
     check_activation(activation)
     dropout_p = arguments.probability("dropout_p", dropout_p)
 
-    request = _request(x, w_gate, activation, dropout_p)._replace(dtype=dtype)
+    request = replaced(_request(x, w_gate, activation, dropout_p), dtype=dtype)
     chosen = choice.select(request.kind(), subclasses.why_no_kernel(x, w_gate, w_up, w_down))
     half = arguments.autocast_dtype(x.device)
     if not chosen.is_kernel():

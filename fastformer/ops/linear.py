@@ -9,7 +9,7 @@ from torch import Tensor
 from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.ops.arguments import as_dtype, as_rows, autocast, autocast_dtype
-from fastformer.ops.checking import PLAIN_TENSORS
+from fastformer.ops.checking import has_plain_type
 from fastformer.ops.operator import Operator, Outputs
 
 # A P100 needs about 30 µs for these, so fewer cannot win back what the op costs the host.
@@ -69,7 +69,7 @@ def _fits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _is_ordinary(tensor: Tensor) -> bool:
     """Subclasses are left to torch: a quantised or sharded weight has its own `F.linear`."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return type(tensor) in PLAIN_TENSORS and is_dense
+    return has_plain_type(tensor) and is_dense
 
 
 def _allocate(

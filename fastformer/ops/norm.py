@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastformer.backends import choice, rivals
 from fastformer.backends.interface import KERNEL_DTYPES, Job
+from fastformer.backends.tuples import replaced
 from fastformer.ops import arguments, direct, subclasses
 from fastformer.ops.operator import Operator, Outputs
 
@@ -94,7 +95,7 @@ class Norm:
         ]
         options = dropout_p, eps, *more
         request = self._request(x, options)
-        kind = request._replace(dtype=others[0] if others else x.dtype).kind()
+        kind = replaced(request, dtype=others[0] if others else x.dtype).kind()
         chosen = choice.select(kind, subclasses.why_no_kernel(x, residual, weight, bias))
         if not chosen.is_kernel():
 

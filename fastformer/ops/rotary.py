@@ -10,6 +10,7 @@ from fastformer.backends import choice
 from fastformer.backends.interface import KERNEL_DTYPES
 from fastformer.backends.reference._arithmetic import widen
 from fastformer.backends.reference.rotary import OP, Plan, Request, formula, split
+from fastformer.backends.tuples import replaced
 from fastformer.ops import arguments, subclasses
 from fastformer.ops.checking import checked
 from fastformer.ops.operator import Operator, Outputs
@@ -44,7 +45,7 @@ def _check(
 
     others = [t.dtype for t in (cos, sin) if t.dtype not in KERNEL_DTYPES]
     request = _request(x, cos, sin, interleaved)
-    kind = request._replace(dtype=others[0] if others else x.dtype).kind()
+    kind = replaced(request, dtype=others[0] if others else x.dtype).kind()
     chosen = choice.select(kind, subclasses.why_no_kernel(x, cos, sin))
     if not chosen.is_kernel():
 
@@ -59,7 +60,7 @@ def _check(
 
 
 def _check_broadcast(name: str, angles: Tensor, shape: tuple[int, ...]) -> None:
-    sizes = zip(angles.shape[::-1], shape[::-1], strict=False)
+    sizes = zip(angles.shape[::-1], shape[::-1][: angles.dim()], strict=False)
     fits = angles.dim() <= len(shape) and all(own in (1, size) for own, size in sizes)
     if not fits or angles.shape[-1] != shape[-1]:
         raise ValueError(

@@ -52,7 +52,8 @@ def test_a_voided_capture_is_followed_by_a_sound_one(cuda):
 
 def test_a_borrowed_tensor_shares_memory_that_it_does_not_own(cuda):
     owner = torch.arange(12.0).view(4, 3)[1:]
-    users = torch._C._storage_Use_Count(owner.untyped_storage()._cdata)
+    storage = owner.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)
     borrowed = Card(owner.device).borrow(owner)
     assert owner.neg_().equal(borrowed)
-    assert torch._C._storage_Use_Count(owner.untyped_storage()._cdata) == users
+    assert torch._C._storage_Use_Count(storage._cdata) == users

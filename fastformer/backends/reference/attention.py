@@ -19,6 +19,7 @@ from fastformer.backends import interface
 from fastformer.backends.interface import Case
 from fastformer.backends.reference._arithmetic import dropout, widen
 from fastformer.backends.trials import Trial, exact
+from fastformer.backends.tuples import replaced
 
 OP = "attention"
 UNBOUNDED = -1
@@ -66,7 +67,7 @@ class Request(NamedTuple):
 
     @staticmethod
     def of(inputs: Inputs, options: Options, bias_grad: bool = False) -> "Request":
-        query, key, value = inputs[:3]
+        query, key, value = inputs.query, inputs.key, inputs.value
         present = (
             ("packed", inputs.cu_seqlens_q is not None),
             ("mask", inputs.mask is not None),
@@ -158,7 +159,8 @@ def formula(inputs: Inputs, options: Options) -> Tensor:
         return formula_with_weights(inputs, options)[0]
 
     def attend(queries: slice, keys: slice) -> Tensor:
-        sequence = inputs._replace(
+        sequence = replaced(
+            inputs,
             query=inputs.query[queries].transpose(0, 1)[None],
             key=inputs.key[keys].transpose(0, 1)[None],
             value=inputs.value[keys].transpose(0, 1)[None],
@@ -185,8 +187,9 @@ def packed_formula_for_export(inputs: Inputs, options: Options) -> Tensor:
     query_sequence, query_place = locate(inputs.query, inputs.cu_seqlens_q)
     key_sequence, key_place = locate(inputs.key, inputs.cu_seqlens_k)
     mask = (query_sequence[:, None] == key_sequence) & (key_sequence > 0) & (key_place < 0)
-    query, key, value = (tokens.transpose(0, 1)[None] for tokens in inputs[:3])
-    row = inputs._replace(query=query, key=key, value=value, mask=mask)
+    packed = inputs.query, inputs.key, inputs.value
+    query, key, value = (tokens.transpose(0, 1)[None] for tokens in packed)
+    row = replaced(inputs, query=query, key=key, value=value, mask=mask)
     return formula_with_weights(row, options, key_place - query_place[:, None])[0][0].transpose(
         0, 1
     )
@@ -246,7 +249,8 @@ def formula_with_weights(
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
+    # torch 2.8 cannot trace the question.
+    if device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

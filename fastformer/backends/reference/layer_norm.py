@@ -34,7 +34,7 @@ class Request(NamedTuple):
     in_block: bool = False  # the calls may use what only a block needs; see `Plan`
 
     def kind(self) -> interface.Kind:
-        features = ("dropout",) * bool(self.dropout_p) + ("block",) * self.in_block
+        features = (("dropout",) if self.dropout_p else ()) + ("block",) * self.in_block
         return interface.Kind(OP, self.device, self.dtype, 0, features)
 
 

@@ -26,7 +26,7 @@ class Request(NamedTuple):
     offset: float = 0.0  # added to the weight in fp32, if there is a weight
 
     def kind(self) -> interface.Kind:
-        features = ("dropout",) * bool(self.dropout_p) + ("block",) * self.in_block
+        features = (("dropout",) if self.dropout_p else ()) + ("block",) * self.in_block
         return interface.Kind(OP, self.device, self.dtype, 0, features)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.backends.tuples import replaced
 from fastformer.models.bert.config import BertConfig
 from fastformer.models.bert.encoder import Inputs, Selection
 from fastformer.models.bert.model import IGNORED, BertModel, BertOutput, result
@@ -84,7 +85,7 @@ class BertForMultipleChoice(Classifier):
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         shape = inputs.shape(("batch", "choices", "length"))
         if position_ids is not None:
-            inputs = inputs._replace(position_ids=position_ids.expand(shape))
+            inputs = replaced(inputs, position_ids=position_ids.expand(shape))
         rows = Inputs(*[tensor if tensor is None else tensor.flatten(0, 1) for tensor in inputs])
         scores, states = self._score_rows(rows, output_hidden_states, output_attentions)
         logits = scores.view(shape[:2])

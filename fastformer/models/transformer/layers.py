@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from fastformer.backends.tuples import replaced
 from fastformer.blocks import leaves
 from fastformer.blocks.composed import Cache, Context, project_memory
 from fastformer.blocks.run import run
@@ -85,7 +86,7 @@ class Stack(nn.Module):
         x = stream if self.input_norm is None else leaves.normalize(stream, self.input_norm)
         for index, layer in enumerate(self.layers):
             x, stream = layer(
-                x, stream, context._replace(cache=caches[index]) if caches else context
+                x, stream, replaced(context, cache=caches[index]) if caches else context
             )
         return x
 

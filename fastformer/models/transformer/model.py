@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastformer.backends.tuples import replaced
 from fastformer.blocks.composed import Context, Rotation
 from fastformer.blocks.layout import Layout
 from fastformer.models import folders
@@ -236,7 +237,7 @@ class Transformer(nn.Module):
         weights: list[Tensor] | None = None,
     ) -> Tensor:
         embedded, turns = self._embed_packed("target", ids, target)
-        causal, rate = target._replace(causal=True), self._attention_dropout
+        causal, rate = replaced(target, causal=True), self._attention_dropout
         return self.decoder(
             embedded, Context(causal, memory, source, rate, weights=weights, rotation=turns)
         )
