@@ -118,9 +118,10 @@ def _run(layer: Any, block: Block, inputs: dict[str, Tensor], *masks: _Masks) ->
     x = sources[0]
 
     def call(body: Attention, query: Tensor) -> Tensor:
-        source, (padding, mask, hint) = sources[-1] if body.cross else query, masks[body.cross]
+        place = 1 if body.cross else 0  # torch 2.11 cannot trace an index that is a bool
+        source, (padding, mask, hint) = sources[-1] if body.cross else query, masks[place]
         options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": hint}
-        return modules[body.cross](query, source, source, need_weights=False, **options)[0]
+        return modules[place](query, source, source, need_weights=False, **options)[0]
 
     layouts = []
     for module, source, own in zip(modules, sources, masks, strict=True):
