@@ -45,7 +45,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         for module in modules:
             undo.callback(object.__setattr__, module, "__class__", type(module))
         fused_classes, swapped = stacks.FUSED_CLASSES, Counter[str]()
-        left_alone, set_packing = [], None
+        left_alone, set_packing, prepare = [], None, None
         if any(map(_is_from_transformers, modules)):
             try:
                 from fastformer.huggingface import implementation, layers, losses, packing, swaps
@@ -53,7 +53,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
                 left_alone.append(f"transformers' modules stay as they are: {error}")
             else:
                 fused_classes = fused_classes | swaps.FUSED_CLASSES | losses.fused_classes(model)
-                set_packing = packing.set_packing
+                set_packing, prepare = packing.set_packing, layers.prepare_for_compiler
                 names, left_alone = implementation.swap_attention(model, undo)
                 swapped.update(f"attention of {name}" for name in names)
                 swapped.update(layers.swap_layers(model))
@@ -66,6 +66,8 @@ def accelerate(model: Model, *, skip_padding: bool = False, skip_logits: bool = 
         }
         swapped.update(type(module).__name__ for module in modules if fuse(module, wanted))
         swapped.update(swap_leaves(model, undo))
+        if prepare:
+            prepare(model)
         for module in modules:
             if stock := _TORCH_ORIGINALS.get(type(module)):
                 # torch.fx tells by this name which modules to call as they are.

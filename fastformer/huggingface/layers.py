@@ -140,8 +140,14 @@ def swap_layers(root: nn.Module) -> list[str]:
             _has_gain(module) and fuse(module, {type(module): WholeLayer})
         ):
             names.append(type(module).__name__)
-            _has_chunk(module)  # under its new class, for a compiler to find
     return names
+
+
+def prepare_for_compiler(root: nn.Module) -> None:
+    """It learns no dataflow itself, and one that is known holds only for the final classes."""
+    for module in root.modules():
+        if isinstance(module, WholeLayer):
+            _has_chunk(module)
 
 
 def _is_block(layer: nn.Module) -> bool:

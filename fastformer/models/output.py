@@ -24,7 +24,7 @@ class Output(dict[str, Any]):
 
     @classmethod
     def of(cls: type[Kind], **results: Any) -> Kind:
-        return cls((name, value) for name, value in results.items() if value is not None)
+        return cls([(name, value) for name, value in results.items() if value is not None])
 
     def __getattr__(self, name: str) -> Any:
         if name not in type(self).__annotations__:

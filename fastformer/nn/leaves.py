@@ -34,13 +34,15 @@ def swap_leaves(root: nn.Module, undo: ExitStack) -> list[str]:
             if isinstance(module, twin) or fuse(module, {type(module): twin}):
                 swapped[module] = type(module).__name__
                 fused_dropouts.update(part for part in parts if isinstance(part, nn.Dropout))
-                _parts(module)  # under its new class, for a compiler to find
         elif (leaf := _leaf_twin(module)) and fuse(module, {type(module): leaf}):
             swapped[module] = type(module).__name__
             fused_dropouts.update(module.modules())
-            _leaf_twin(module)  # under its new class, for a compiler and for blocks to find
         elif isinstance(module, chains.Twin):
             fused_dropouts.update(module.modules())
+
+    for module in swapped:  # now that all have their new classes, for a compiler and for blocks
+        _parts(module)
+        _leaf_twin(module)
 
     for module in _outside_own_layers(root):
         if type(module) is nn.Dropout and module.p and module not in fused_dropouts:

@@ -387,7 +387,9 @@ def test_the_trainer_trains_and_evaluates_alike(tmp_path):
 
 
 @pytest.mark.parametrize("skip", [False, True])
-def test_compiles_as_one_graph(skip):
+def test_compiles_as_one_graph(monkeypatch, skip):
+    # As if no eager call had come first
+    monkeypatch.setattr("fastformer.huggingface.layers._CHUNKS._variants", {})
     stock, inputs = build("bert", "ForMaskedLM", num_hidden_layers=1), masked_batch()
     fused = accelerated(stock, skip_padding=skip, skip_logits=skip)
     states = []

@@ -152,7 +152,7 @@ class BertForQuestionAnswering(Pretrained):
         layout = inputs.layout()
         x, states = self.bert._encode(inputs, layout, None, output_hidden_states, output_attentions)
         real, scores = layout.slots()[0], layout.unpack(self.qa_outputs(x))
-        start, end = [each.where(real, torch.finfo(each.dtype).min) for each in scores.unbind(2)]
+        start, end = (each.where(real, torch.finfo(each.dtype).min) for each in scores.unbind(2))
         loss = None
         if start_positions is not None and end_positions is not None:
             loss = (
