@@ -14,6 +14,9 @@ from fastformer.backends.cuda.tiles import DIRECTIONS
 counting = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/count_instructions.py"))
 )
+HEAD_SIZES = [
+    pytest.param(size, marks=() if size == 64 else pytest.mark.exhaustive) for size in (32, 64, 128)
+]
 needs_nvdisasm = pytest.mark.skipif(
     not counting.find_nvdisasm(), reason="needs nvdisasm, on the PATH or named by $NVDISASM"
 )
@@ -34,9 +37,7 @@ def main_loop(architecture, dtype, head_size, direction, short=False):
 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("tuned_compiler")
-@pytest.mark.parametrize(
-    "head_size", [64, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (32, 128))]
-)
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
 @pytest.mark.parametrize(
     ("architecture", "dtype", "shared_kb"),
     [(60, torch.float32, 48), (60, torch.float16, 48), (75, torch.float16, 64)],
@@ -67,7 +68,7 @@ def test_a_kernel_that_spills_gives_way_to_the_next_tile():
 @pytest.mark.thorough
 @pytest.mark.usefixtures("tuned_compiler")
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("head_size", [32, 64, 128])
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_pascal_loops_are_mostly_fmas(head_size, direction):
     counts, needed = main_loop(60, torch.float32, head_size, direction)
     assert needed <= counts.interior["FFMA"] < 1.01 * needed
@@ -82,7 +83,7 @@ def test_pascal_loops_are_mostly_fmas(head_size, direction):
 @pytest.mark.usefixtures("tuned_compiler")
 @pytest.mark.parametrize("short", [False, True])
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", HEAD_SIZES[1:])
 def test_turing_does_every_product_on_tensor_cores(head_size, direction, short):
     counts, needed = main_loop(75, torch.float16, head_size, direction, short)
     assert counts.dropout["HMMA"] * (16 * 8 * 8) == needed * 32

@@ -31,6 +31,7 @@ def few_variants(monkeypatch):
 
 @pytest.mark.parametrize("architecture", [60, 75])
 @pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_usual_variants_fit_the_card_without_spills(capsys, architecture):
     assert main(["compile", "--arch", f"sm_{architecture}", "--json"]) == 0
     kernels = json.loads(capsys.readouterr().out)

@@ -14,9 +14,9 @@ FP16 = "(fp16 or torch.float16)"  # the only dtype in which cards differ in thei
     ("architecture", "marker", "selection"),
     [
         pytest.param("sm_60", "core", "", id="sm_60-core"),
-        pytest.param("sm_75", "core", "", id="sm_75-core"),
+        pytest.param("sm_75", "core", FP16, id="sm_75-core-fp16"),
         pytest.param("sm_60", "not core", "", id="sm_60-rest", marks=exhaustive),
-        pytest.param("sm_75", "not core", FP16, id="sm_75-rest", marks=exhaustive),
+        pytest.param("sm_75", "", f"core or {FP16}", id="sm_75", marks=exhaustive),
         pytest.param("sm_80", "", "test_attention.py and fp16", id="sm_80", marks=exhaustive),
     ],
 )

@@ -16,9 +16,9 @@ def assert_pass_interpreted(*arguments):
     processes.assert_tests_pass(*arguments, "--backend", "triton", TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("marker", ["core", pytest.param("not core", marks=pytest.mark.exhaustive)])
-def test_the_shared_suite(marker):
-    assert_pass_interpreted(*SUITE, "-m", marker)
+@pytest.mark.exhaustive
+def test_the_shared_suite():
+    assert_pass_interpreted(*SUITE)
 
 
 def test_what_is_particular_to_these_kernels():
